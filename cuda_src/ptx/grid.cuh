@@ -1,0 +1,20 @@
+// Programmatic dependent launch. Before sm_90 launches never overlap, and these do nothing.
+#pragma once
+
+namespace ptx {
+
+// Returns once the launch in front has ended and its writes are visible.
+__device__ __forceinline__ void wait_for_prior_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets a dependent launch begin, once every block has called this or ended.
+__device__ __forceinline__ void release_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace ptx

@@ -1,0 +1,50 @@
+// The tensor memory accelerator (sm_90): one thread moves a whole box of a tensor.
+// Coordinates count elements, innermost axis first.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace ptx {
+
+// A CUtensorMap. Kernels take it as a `const __grid_constant__` parameter.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+__device__ __forceinline__ void tma_prefetch_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+// Starts a copy of one box of a four-axis tensor. The whole box counts toward the barrier's bytes,
+// with the zeros that stand for elements outside the tensor.
+__device__ __forceinline__ void tma_load(void* tile, const TensorMap* map, Mbarrier* barrier, int x,
+                                         int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(tile)),
+      "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+// Starts a copy of one box to a four-axis tensor. Elements outside the tensor are dropped.
+__device__ __forceinline__ void tma_store(const TensorMap* map, const void* tile, int x, int y,
+                                          int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
+          map),
+      "r"(shared_address(tile)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+// Closes a group of this thread's stores.
+__device__ __forceinline__ void tma_store_commit() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until at most kPending of this thread's groups still read shared memory.
+template <int kPending>
+__device__ __forceinline__ void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace ptx

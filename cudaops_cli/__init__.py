@@ -1,0 +1,1 @@
+"""Fast CUDA kernels with true float32 accuracy."""

@@ -1,0 +1,38 @@
+"""Private. From a problem to the launches that solve it.
+
+Each operation's module has one pure function, `plans(problem, traits)`, which yields every variant
+that applies, the fastest first. At least one of them is portable.
+"""
+
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Literal
+
+from cudaops_cli.gpu.plan import Family, Plan, Traits
+from cudaops_cli.ops import problems
+from cudaops_cli.ops.problems import Problem
+
+_MODULES = {
+    problems.Attention: "attention",
+    problems.AttentionBackward: "attention_backward",
+    problems.Convolution: "conv",
+    problems.ConvolutionBackward: "conv_backward",
+    problems.Pooling: "pool",
+    problems.PoolingBackward: "pool_backward",
+    problems.GeluBackward: "gelu",
+    problems.Softmax: "softmax",
+    problems.LogSumExp: "lse",
+}
+
+
+def plans(problem: Problem, traits: Traits) -> Iterator[Plan]:
+    """Every plan that can solve the problem on this GPU, the fastest first."""
+    yield from import_module(f"{__name__}.{_MODULES[type(problem)]}").plans(problem, traits)
+
+
+def choose(problem: Problem, traits: Traits, family: Family | Literal["auto"] = "auto") -> Plan:
+    """The fastest plan of the family, or the fastest of all where the family has none."""
+    for plan in plans(problem, traits):
+        if family in ("auto", plan.family):
+            return plan
+    return next(plans(problem, traits))

@@ -1,0 +1,1 @@
+"""Private. The operations: their tensors, options, shapes and raw layouts."""

@@ -1,0 +1,165 @@
+"""Files of tensors that carry their own shapes and types: .npy, .npz and .safetensors.
+
+They are loaded whole, once their headers have been checked against the file's size and the
+machine's memory.
+"""
+
+import math
+import warnings
+import zipfile
+from collections.abc import Iterable, Mapping
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from cudaops_cli.errors import InputError, MachineError
+from cudaops_cli.files import FileName, Format, format_of
+from cudaops_cli.files.faults import explained
+from cudaops_cli.files.memory import check_fits
+from cudaops_cli.files.output import Output
+from cudaops_cli.files.signatures import SIGNATURE_BYTES, recognize
+from cudaops_cli.files.source import BLOCK_BYTES, Source, bytes_of
+
+Array = NDArray[Any]
+
+# The name of the one tensor in a .npy file.
+UNNAMED = ""
+
+# The most that a byte can grow when it is unpacked, for the two methods that NumPy writes.
+_GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
+
+
+def read(path: FileName) -> dict[str, Array]:
+    """The file's tensors by lower-case name: row-major, in native byte order and stored type."""
+    kind = format_of(path)
+    reader = {"npy": _read_npy, "npz": _read_npz, "safetensors": _read_safetensors}[kind]
+    with Source(path) as source:
+        source.measure()
+        source.file.seek(0)
+        try:
+            found = list(reader(source))
+        except (InputError, MachineError, MemoryError):
+            raise
+        except Exception as error:  # The parsers raise a dozen kinds of error on damaged files.
+            raise InputError(_invalid(source, kind, error)) from error
+    tensors: dict[str, Array] = {}
+    for name, tensor in found:
+        if name.lower() in tensors:
+            raise InputError(f"{path} has two tensors named {name.lower()!r}, letter case aside")
+        tensors[name.lower()] = tensor
+    return tensors
+
+
+def write(output: Output, kind: Format, tensors: Mapping[str, Array]) -> None:
+    """Store the tensors as they are. The same tensors give the same bytes."""
+    output.reserve(sum(tensor.nbytes for tensor in tensors.values()))
+    dense = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    with explained(f"write {output.name}"):
+        if kind == "safetensors":
+            output.file.write(safetensors.numpy.save(dense))
+        elif kind == "npy":
+            (tensor,) = dense.values()
+            _write_array(output.file, tensor)
+        else:
+            with zipfile.ZipFile(output.file, "w") as archive:
+                for name, tensor in dense.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        _write_array(member, tensor)
+        output.file.flush()
+
+
+def _write_array(file: IO[bytes], tensor: Array) -> None:
+    # np.save would lose the reason when a write fails.
+    npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(tensor))
+    file.write(bytes_of(tensor))
+
+
+def _invalid(source: Source, kind: Format, error: Exception) -> str:
+    cause = recognize(source.head(SIGNATURE_BYTES))
+    if cause is None or f"end in .{kind}" in cause:
+        cause = f"It may be cut short, damaged or in another format ({str(error)[:200]})."
+    return f"{source.name} ({source.measure():,} bytes) is not a valid .{kind} file. {cause}"
+
+
+def _read_npy(source: Source) -> Iterable[tuple[str, Array]]:
+    yield UNNAMED, _read_array(source.file, source.measure(), source.name)
+
+
+def _read_npz(source: Source) -> Iterable[tuple[str, Array]]:
+    with zipfile.ZipFile(source.file) as archive:
+        # Archivers add folders and, on macOS, a shadow of each file.
+        members = [
+            member
+            for member in archive.infolist()
+            if member.filename.lower().endswith(".npy") and not member.filename.startswith("__MAC")
+        ]
+        if not members and archive.namelist():
+            raise InputError(
+                f"{source.name} is a zip archive with no .npy file in it. If torch.save wrote it, "
+                "save the tensors with safetensors.torch.save_file instead."
+            )
+        check_fits(sum(member.file_size for member in members), f"unpacking {source.name}")
+        for member in members:
+            if member.compress_type not in _GROWTH:
+                raise ValueError(f"{member.filename} is neither stored nor deflated")
+            packed = min(member.compress_size, source.measure())
+            if member.file_size > packed * _GROWTH[member.compress_type]:
+                raise ValueError(f"{packed:,} bytes cannot unpack to {member.file_size:,}")
+            name = member.filename.rpartition("/")[2][: -len(".npy")]
+            with archive.open(member) as file:
+                yield name, _read_array(file, member.file_size, f"{name!r} in {source.name}")
+
+
+def _read_array(file: IO[bytes], size: int, label: str) -> Array:
+    shape, fortran, dtype = _read_header(file, size)
+    if dtype.hasobject:
+        raise InputError(
+            f"{label} holds Python objects, which need pickle, and cudaops never unpickles a file. "
+            "Save plain arrays of numbers: np.savez(path, q=q, k=k, v=v)."
+        )
+    if dtype == np.dtype("V2"):  # How NumPy stores a type that it does not know.
+        dtype = np.dtype(ml_dtypes.bfloat16)
+    elif dtype.kind not in "biufc":
+        raise InputError(f"{label} holds {dtype}, not numbers")
+    expected = file.tell() + math.prod(shape) * dtype.itemsize
+    if expected != size:
+        raise InputError(
+            f"{label} should have {expected:,} bytes for {dtype.name} {list(shape)}, but has "
+            f"{size:,}. It is {'cut short' if size < expected else 'too long'}."
+        )
+    check_fits(size, label)
+    tensor = np.empty(shape[::-1] if fortran else shape, dtype)
+    rest = bytes_of(tensor)
+    while rest:
+        block = file.read(min(len(rest), BLOCK_BYTES))
+        if not block:
+            raise EOFError("the data ends early")
+        rest[: len(block)], rest = block, rest[len(block) :]
+    if not dtype.isnative:
+        tensor = tensor.byteswap(inplace=True).view(dtype.newbyteorder())
+    return np.asarray(tensor.T, order="C") if fortran else tensor
+
+
+def _read_header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    major, _ = npy.read_magic(file)
+    if major not in (1, 2, 3):
+        raise ValueError(f"unknown version {major}")
+    start = file.tell()
+    # NumPy would allocate as much as the header's length says before finding the file shorter.
+    if major > 1 and int.from_bytes(file.read(4), "little") > min(size, BLOCK_BYTES):
+        raise ValueError("the header is too long")
+    file.seek(start)
+    with warnings.catch_warnings(action="ignore"):
+        return (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
+
+
+def _read_safetensors(source: Source) -> Iterable[tuple[str, Array]]:
+    check_fits(source.measure(), source.name)
+    with safetensors.safe_open(f"/dev/fd/{source.file.fileno()}", "numpy") as file:
+        for name in file.keys():  # noqa: SIM118 (not a mapping)
+            yield name, file.get_tensor(name)

@@ -1,1 +1,30 @@
-"""Private. The operations: their tensors, options, shapes and raw layouts."""
+"""Private. The operations: their tensors, options, shapes and raw layouts.
+
+Nothing here imports NumPy, so that `--help` answers at once.
+"""
+
+from cudaops_cli.errors import InputError
+from cudaops_cli.ops import attention, convolution, pooling, rowwise
+from cudaops_cli.ops.declaration import Operation
+
+OPERATIONS: dict[str, Operation] = {
+    op.name: op
+    for op in (
+        attention.FlashAttention(),
+        attention.FlashAttentionBackward(),
+        convolution.Convolution(),
+        convolution.ConvolutionBackward(),
+        pooling.MaxPool(),
+        pooling.MaxPoolBackward(),
+        rowwise.GeluBackward(),
+        rowwise.Softmax(),
+        rowwise.LogSumExp(),
+    )
+}
+
+
+def find(name: str) -> Operation:
+    """The operation of this name, as the command line or Python spells it."""
+    if op := OPERATIONS.get(str(name).replace("_", "-")):
+        return op
+    raise InputError(f"there is no operation {name!r}; there are {', '.join(OPERATIONS)}")

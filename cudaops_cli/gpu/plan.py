@@ -9,6 +9,7 @@ import numpy as np
 Family = Literal["hopper", "portable"]
 
 C_TYPES = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+TENSOR_MAP_BYTES = 128
 
 
 class Traits(NamedTuple):
@@ -38,6 +39,11 @@ class Kernel:
         """Take the macros as keywords; True and False become 1 and 0."""
         values = {key: int(x) if isinstance(x, bool) else x for key, x in defines.items()}
         return cls(source, name, tuple(sorted(values.items())))
+
+    @property
+    def unit(self) -> tuple[object, ...]:
+        """What one compile builds: the kernels of a file share it, given the same macros."""
+        return self.source, self.defines
 
 
 @dataclass(frozen=True)
@@ -99,3 +105,8 @@ class Plan:
 def ceil_div(count: int, size: int) -> int:
     """How many pieces of `size` cover `count`."""
     return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    """The least multiple of `size` that holds `count`."""
+    return ceil_div(count, size) * size

@@ -1,0 +1,87 @@
+"""From a kernel to its cubin: from the cache, or else by pycuda's SourceModule."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from cudaops_cli.errors import MachineError
+from cudaops_cli.gpu import cache
+from cudaops_cli.gpu.plan import Kernel
+from cudaops_cli.gpu.toolkit import Toolkit
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the sources inside the package, and a checkout beside it.
+SOURCES = (
+    _PACKAGE / "cuda_src" if (_PACKAGE / "cuda_src").is_dir() else _PACKAGE.parent / "cuda_src"
+)
+
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
+_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")  # nvcc itself reads these.
+
+
+def architecture(capability: tuple[int, int]) -> str:
+    """nvcc's name for the card. Only the `a` form of sm_90 has wgmma."""
+    return "sm_90a" if capability == (9, 0) else f"sm_{capability[0]}{capability[1]}"
+
+
+def flags(kernel: Kernel) -> list[str]:
+    """nvcc's options, but for the architecture and the include path."""
+    return ["-std=c++20", *(f"-D{name}={value}" for name, value in kernel.defines)]
+
+
+def source_digest(kernel: Kernel) -> str:
+    """A hash of the kernel's file and of every header of ours that it reaches."""
+    texts: dict[Path, bytes] = {}
+    pending = [SOURCES / kernel.source]
+    while pending:
+        path = pending.pop().resolve()
+        if path in texts:
+            continue
+        try:
+            texts[path] = path.read_bytes()
+        except OSError as error:
+            raise MachineError(f"cannot read {path}: {error.strerror}") from error
+        for name in map(os.fsdecode, _INCLUDE.findall(texts[path])):
+            pending += [x for x in (path.parent / name, SOURCES / name) if x.is_file()][:1]
+    return cache.key(*texts.values())
+
+
+def cubin(kernel: Kernel, toolkit: Toolkit, capability: tuple[int, int], index: int) -> bytes:
+    """The machine code of the kernel's file for GPU `index`. A hit runs no program."""
+    target = architecture(capability)
+    outside = [os.environ.get(name) for name in _FLAG_VARIABLES]
+    name = cache.key(source_digest(kernel), flags(kernel), outside, target, toolkit.release)
+    name = f"{Path(kernel.source).stem}-{name}.cubin"
+    code = cache.read(name)
+    if code is None:
+        code = _compile(kernel, toolkit, target, index)
+        cache.write(name, code)
+    return code
+
+
+def _compile(kernel: Kernel, toolkit: Toolkit, target: str, index: int) -> bytes:
+    try:
+        from pycuda import compiler, driver
+    except ImportError as error:
+        raise MachineError(
+            f"pycuda does not load ({error}); "
+            "fix: pip install --force-reinstall --no-cache-dir pycuda"
+        ) from error
+    # Given a text with an #include, pycuda runs the preprocessor an extra time for its own key.
+    options = [*flags(kernel), f"-I{SOURCES}", "--pre-include", str(SOURCES / kernel.source)]
+    settings = {"nvcc": str(toolkit.nvcc), "options": options, "no_extern_c": True, "arch": target}
+    try:
+        if "PYCUDA_DISABLE_CACHE" in os.environ:  # SourceModule would then leave no cubin.
+            return bytes(compiler.compile("", **settings))
+        driver.init()
+        context = driver.Device(index).retain_primary_context()
+        context.push()
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                compiler.SourceModule("", cache_dir=folder, **settings)
+                return next(Path(folder).glob("*.cubin")).read_bytes()
+        finally:
+            context.pop()
+    except (driver.Error, OSError) as error:
+        raise MachineError(f"cannot compile {kernel.source}: {error}") from error

@@ -1,0 +1,129 @@
+"""A GPU as the rest of the package sees it: it prepares plans, and runs them on NumPy arrays."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, lru_cache
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike, NDArray
+
+from cudaops_cli import kernels
+from cudaops_cli.errors import MachineError
+from cudaops_cli.gpu import machine
+from cudaops_cli.gpu.driver import Bytes, Driver
+from cudaops_cli.gpu.plan import Family, Plan
+from cudaops_cli.gpu.program import Program, Ran, family_of
+from cudaops_cli.ops.problems import Problem
+
+_REMEMBERED_PROGRAMS = 1024
+
+
+class Outcome(NamedTuple):
+    """What a run on NumPy arrays gives."""
+
+    outputs: dict[str, NDArray[Any]]
+    ran: Ran
+
+
+class Memory:
+    """Device allocations that end together."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self.addresses: list[int] = []
+
+    def allocate(self, size: int) -> int:
+        self.addresses.append(self._driver.allocate(size))
+        return self.addresses[-1]
+
+    def upload(self, array: NDArray[Any]) -> int:
+        """Copy an array as it lies in memory, gaps included, so that its strides still hold."""
+        source = _span(array)
+        address = self.allocate(source.size)
+        self._driver.upload(address, source, 0)
+        return address
+
+
+def _span(array: NDArray[Any]) -> Bytes:
+    """The bytes from an array's first element to its last."""
+    steps = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    if min(steps, default=0) < 0:
+        raise ValueError("an array with negative strides must be copied before it is uploaded")
+    first = as_strided(array.view(f"u{array.itemsize}"), (1,), (array.itemsize,)).view(np.uint8)
+    return as_strided(first, (sum(steps) + array.itemsize,), (1,))
+
+
+class Device:
+    """One GPU."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.traits = driver.traits
+        self.program = lru_cache(_REMEMBERED_PROGRAMS)(self._prepare)
+
+    def _prepare(self, problem: Problem, family: Family | Literal["auto"] = "auto") -> Program:
+        return Program(self.driver, kernels.choose(problem, self.traits, family))
+
+    @contextlib.contextmanager
+    def memory(self) -> Iterator[Memory]:
+        """Memory that is freed when the block ends."""
+        memory = Memory(self.driver)
+        try:
+            yield memory
+        except BaseException:
+            # After a fault every call fails, and the first error is the one that explains it.
+            with contextlib.suppress(MachineError):
+                self._free(memory)
+            raise
+        self._free(memory)
+
+    def _free(self, memory: Memory) -> None:
+        for address in memory.addresses:
+            self.driver.free(address)
+
+    def ran(self, plan: Plan, addresses: Mapping[str, int], stream: int) -> Ran:
+        """Wait for the plan, and say which family did its work."""
+        if plan.fallback is None:
+            self.driver.synchronize(stream)
+            return plan.family
+        flags = np.empty(plan.scratch[plan.fallback], np.uint8)
+        self.driver.download(flags, addresses[plan.fallback], stream)
+        self.driver.synchronize(stream)
+        return family_of(flags.view(np.int32))
+
+    def run(
+        self,
+        plan: Plan,
+        inputs: Mapping[str, NDArray[Any]],
+        outputs: Mapping[str, tuple[tuple[int, ...], DTypeLike]],
+    ) -> Outcome:
+        """Run a plan and wait for it. `outputs` gives the shape and type of each result."""
+        program = Program(self.driver, plan)
+        results = {name: np.empty(shape, dtype) for name, (shape, dtype) in outputs.items()}
+        with self.memory() as memory:
+            addresses = {name: memory.upload(array) for name, array in inputs.items()}
+            addresses |= {name: memory.allocate(array.nbytes) for name, array in results.items()}
+            addresses |= {name: memory.allocate(size) for name, size in plan.scratch.items()}
+            program.start(addresses, 0)
+            for name, array in results.items():
+                self.driver.download(array.reshape(-1).view(np.uint8), addresses[name], 0)
+            return Outcome(results, self.ran(plan, addresses, 0))
+
+
+@cache
+def open_driver(index: int) -> Driver:
+    """Open a GPU, or raise MachineError with one line that names the cause and its fix."""
+    traits, toolkit = machine.require(index)
+    from cudaops_cli.gpu.cuda import CudaDriver
+
+    return CudaDriver(index, traits, toolkit)
+
+
+_device: Callable[[Driver], Device] = cache(Device)
+
+
+def get(index: int = 0) -> Device:
+    """GPU `index`, opened on first use."""
+    return _device(open_driver(index))

@@ -1,0 +1,34 @@
+// The sizes of a convolution, as cudaops_cli/kernels/conv_portable.py packs them.
+#pragma once
+
+#include "common/numeric.cuh"
+
+// Along one axis, tap t of output o reads the image at o * stride + t * dilation - before.
+struct Axis {
+  int image, size, stride, dilation, before, output;
+};
+
+struct Geometry {
+  int batch, groups;
+  int channels, filters;  // Of one group.
+  Axis y, x;
+
+  __device__ __forceinline__ int taps() const { return y.size * x.size; }
+  __device__ __forceinline__ int image_plane() const { return y.image * x.image; }
+  __device__ __forceinline__ int output_plane() const { return y.output * x.output; }
+};
+
+// dW and dbias before the last sum, as float32 [parts, groups * filters, pitch]. A part covers a
+// run of output pixels. A row holds one filter's dW, then its dbias.
+struct Partials {
+  float* sums;
+  int64_t pixels;  // In each part.
+  int parts;
+  int terms;  // Weights in one filter, or 0 when only dbias is wanted.
+  int pitch;
+  int with_bias;
+};
+
+__device__ __forceinline__ bool within(int index, int count) {
+  return unsigned(index) < unsigned(count);
+}

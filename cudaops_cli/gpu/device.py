@@ -1,7 +1,7 @@
 """A GPU as the rest of the package sees it: it prepares plans, and runs them on NumPy arrays."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -121,9 +121,10 @@ def open_driver(index: int) -> Driver:
     return CudaDriver(index, traits, toolkit)
 
 
-_device: Callable[[Driver], Device] = cache(Device)
+_devices: dict[Driver, Device] = {}
 
 
 def get(index: int = 0) -> Device:
     """GPU `index`, opened on first use."""
-    return _device(open_driver(index))
+    driver = open_driver(index)
+    return _devices.get(driver) or _devices.setdefault(driver, Device(driver))

@@ -5,7 +5,6 @@ takes the next chunk, then reads, uploads, computes, downloads and writes it, so
 overlap. A chunk larger than the pinned buffer passes through it in pieces.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,6 +24,8 @@ WORKERS = 4
 BUFFER_BYTES = 2 << 20  # Small enough to stay in the CPU's cache, and quick to pin.
 CHUNK_BYTES = 8 << 20  # Inputs and outputs together; enough work to fill the GPU.
 DEVICE_BYTES = 1 << 30  # Entries so large that all the workers would pass this get fewer workers.
+
+Transfer = Callable[[Bytes, int], object]  # Takes a buffer and an offset in the file.
 
 _WHOLE = "q, k and v"  # The name of an attention record that goes to the GPU as it is.
 
@@ -50,50 +51,23 @@ class Job:
 def stream(
     gpu: Device,
     job: Job,
-    read: Callable[[Bytes, int], object],
-    write: Callable[[Bytes], object],
+    read: Transfer,
+    write: Transfer,
     *,
     family: Family | Literal["auto"] = "auto",
-    sequential: bool = False,
     progress: Callable[[int], object] | None = None,
 ) -> Ran:
     """Run the job, and say which family did the work.
 
-    `read` fills a buffer from an offset; several threads call it at once unless `sequential` is
-    set. `write` gets the output in order, and `progress` the count of entries just written. When
-    this returns or raises, no thread is left that could call them.
+    Several threads call `read` and `write` at once. `progress` gets the count of entries just
+    written. When this returns or raises, no thread is left that could call any of the three.
     """
     with gpu.memory() as memory:
-        return _Run(gpu, memory, job, read, write, family, sequential, progress).finish()
+        return _Run(gpu, memory, job, read, write, family, progress).finish()
 
 
 class _AbandonedError(Exception):
     """Another thread has failed."""
-
-
-class _Turns:
-    """Lets the chunks through a step one at a time, in order."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._next = 0
-        self._abandoned = False
-
-    @contextlib.contextmanager
-    def take(self, chunk: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._abandoned or self._next == chunk)
-            if self._abandoned:
-                raise _AbandonedError
-        yield
-        with self._changed:
-            self._next += 1
-            self._changed.notify_all()
-
-    def abandon(self) -> None:
-        with self._changed:
-            self._abandoned = True
-            self._changed.notify_all()
 
 
 class _Piece(NamedTuple):
@@ -172,10 +146,9 @@ class _Run:
         gpu: Device,
         memory: Memory,
         job: Job,
-        read: Callable[[Bytes, int], object],
-        write: Callable[[Bytes], object],
+        read: Transfer,
+        write: Transfer,
         family: Family | Literal["auto"],
-        sequential: bool,
         progress: Callable[[int], object] | None,
     ) -> None:
         self._gpu, self._memory = gpu, memory
@@ -199,8 +172,7 @@ class _Run:
         if job.shared:
             gpu.driver.synchronize(0)
 
-        self._reading = _Turns() if sequential else None
-        self._writing = _Turns()
+        self._reporting = threading.Lock()
         self._errors: list[BaseException] = []
         self._ran: set[Ran] = set()
 
@@ -217,24 +189,18 @@ class _Run:
             for end in ends:
                 end.wait()
         except BaseException as error:  # Ctrl-C.
-            self._fail(error)
+            self._errors.append(error)
             for end in ends:
                 end.wait()
         if self._errors:
             raise self._errors[0]
         return self._ran.pop() if len(self._ran) == 1 else "hopper+portable"
 
-    def _fail(self, error: BaseException) -> None:
-        self._errors.append(error)
-        self._writing.abandon()
-        if self._reading:
-            self._reading.abandon()
-
     def _guard(self, chunks: range, end: threading.Event) -> None:
         try:
             self._work(chunks)
         except BaseException as error:
-            self._fail(error)
+            self._errors.append(error)
         finally:
             end.set()
 
@@ -248,30 +214,32 @@ class _Run:
         for chunk in chunks:
             first = chunk * self._step
             count = min(self._step, self._job.entries - first)
-            with self._reading.take(chunk) if self._reading else contextlib.nullcontext():
-                for offset, sizes in self._job.inputs:
-                    offset += first * sum(sizes.values())
-                    for piece in _pieces(sizes, count):
-                        self._upload(piece, offset, buffer, addresses, queue)
-                        offset += piece.size
+            for offset, sizes in self._job.inputs:
+                for piece, at in self._walk(sizes, offset, first, count):
+                    self._upload(piece, at, buffer, addresses, queue)
             program = self._programs[count]
             program.start(addresses, queue)
             self._ran.add(self._gpu.ran(program.plan, addresses, queue))
-            # The first piece is fetched while the chunks in front are still being written.
-            pieces = _pieces(self._job.outputs, count)
-            ready = self._download(next(pieces), buffer, addresses, queue)
-            with self._writing.take(chunk):
-                self._write(ready)
-                for piece in pieces:
-                    self._write(self._download(piece, buffer, addresses, queue))
-                if self._progress:
+            for piece, at in self._walk(self._job.outputs, 0, first, count):
+                self._download(piece, at, buffer, addresses, queue)
+            if self._progress:
+                with self._reporting:
                     self._progress(count)
+
+    def _walk(
+        self, sizes: Mapping[str, int], offset: int, first: int, count: int
+    ) -> Iterator[tuple[_Piece, int]]:
+        """The pieces of a chunk's records, each with its offset in the file."""
+        offset += first * sum(sizes.values())
+        for piece in _pieces(sizes, count):
+            if self._errors:
+                raise _AbandonedError
+            yield piece, offset
+            offset += piece.size
 
     def _upload(
         self, piece: _Piece, offset: int, buffer: Bytes, addresses: Mapping[str, int], queue: int
     ) -> None:
-        if self._errors:
-            raise _AbandonedError
         if piece.rows == 1:
             self._read(buffer[: piece.size], offset)
         else:
@@ -284,14 +252,15 @@ class _Run:
         self._gpu.driver.synchronize(queue)
 
     def _download(
-        self, piece: _Piece, buffer: Bytes, addresses: Mapping[str, int], queue: int
-    ) -> Bytes:
+        self, piece: _Piece, offset: int, buffer: Bytes, addresses: Mapping[str, int], queue: int
+    ) -> None:
         for name, start, part in piece.split(buffer):
             self._gpu.driver.download(part, addresses[name] + start, queue)
         self._gpu.driver.synchronize(queue)
         if piece.rows == 1:
-            return buffer[: piece.size]
-        records = np.empty(piece.size, np.uint8)
-        for column, dense in piece.pair(records, buffer):
-            column[...] = dense
-        return records
+            self._write(buffer[: piece.size], offset)
+        else:
+            records = np.empty(piece.size, np.uint8)
+            for column, dense in piece.pair(records, buffer):
+                column[...] = dense
+            self._write(records, offset)

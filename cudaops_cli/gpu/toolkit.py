@@ -118,5 +118,4 @@ def _install_command(capability: tuple[int, int] | None, driver: tuple[int, int]
         return (
             "conda install -c conda-forge 'cuda-nvcc=12' (or point CUDA_HOME at a CUDA 12 toolkit)"
         )
-    major = driver[0] if driver else 13
-    return f"pip install 'cuda-toolkit[nvcc,cccl]=={major}.*'"
+    return "pip install 'cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]==13.0.*'"

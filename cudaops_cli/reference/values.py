@@ -1,0 +1,195 @@
+"""Seeded inputs of each kind in ops/kinds.py.
+
+An element depends on the seed, its tensor's name and its position alone, so a large file can be
+written a few batch entries at a time. Only PCG64's raw stream is used, which NumPy keeps the same
+in every version.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudaops_cli import reference
+from cudaops_cli.arrays import Array, numpy_dtype, rounded
+from cudaops_cli.errors import InputError
+from cudaops_cli.ops import OPERATIONS, problems
+from cudaops_cli.ops.declaration import Call
+from cudaops_cli.ops.kinds import KINDS
+from cudaops_cli.reference.blocks import BLOCK, spans
+
+_LEVELS = {"low-scores": -200.0, "very-low-scores": -1e5, "large": 1e4}
+_FACTORS = {"tiny": 1e-20, "huge": 1e20, "unbalanced": 1e12, "outlier": 1e6}
+# float16 ends at 65,504, so it gets values that are hard for it and not merely infinite.
+_HALF_FACTORS = {"tiny": 1e-2, "huge": 1e2, "unbalanced": 1e3, "outlier": 1e2}
+_HALF_LOWEST = -6e4
+_TAILS = np.array([6, -6, 12, -12, 100, -100, 1e20, -1e20])
+_SAVED = ("o", "lse")
+
+
+def generate(
+    call: Call,
+    kind: str = "uniform",
+    seed: int = 0,
+    entries: range | None = None,
+    names: Collection[str] | None = None,
+) -> dict[str, Array]:
+    """The call's inputs, or those in `names`. `entries` picks from the batched ones' first axis."""
+    if kind not in KINDS:
+        raise InputError(f"there are no {kind!r} values; the kinds are {', '.join(KINDS)}")
+    if seed < 0:
+        raise InputError(f"the seed must be 0 or more, not {seed}")
+    names = [name for name in call.inputs if names is None or name in names]
+    arrays = {n: _tensor(call, n, kind, seed, entries) for n in names if n not in _SAVED}
+    if len(arrays) < len(names):
+        arrays |= _saved(call, kind, seed, entries)
+    return {name: arrays[name] for name in names}
+
+
+def _saved(call: Call, kind: str, seed: int, entries: range | None) -> dict[str, Array]:
+    """The o and lse of attention's backward pass, which must be those of its forward pass."""
+    inputs = generate(call, kind, seed, entries, ("q", "k", "v", "mask"))
+    specs = {name: call.inputs[name]._replace(shape=x.shape) for name, x in inputs.items()}
+    results = reference.compute(OPERATIONS["flash-attn"].validate(specs, call.options), inputs)
+    return {name: rounded(results[name], call.inputs[name].dtype) for name in _SAVED}
+
+
+def _tensor(call: Call, name: str, kind: str, seed: int, entries: range | None) -> Array:
+    spec = call.inputs[name]
+    shape, start = spec.shape, 0
+    if entries is not None and shape and call.op.tensor(name).batched:
+        shape, start = (len(entries), *shape[1:]), entries.start * math.prod(shape[1:])
+    stream = np.random.PCG64([seed, *name.encode()]).advance(start)
+    flat = np.empty(math.prod(shape), numpy_dtype(spec.dtype))
+    for span in spans(0, flat.size, BLOCK // 8):
+        bits = np.asarray(stream.random_raw(span.stop - span.start))
+        flat[span] = rounded(_Run(call, name, kind, start + span.start, bits).values(), spec.dtype)
+    return flat.reshape(shape)
+
+
+@dataclass
+class _Run:
+    """Consecutive elements of one input, with 64 random bits for each."""
+
+    call: Call
+    name: str
+    kind: str
+    start: int
+    bits: Array
+
+    def values(self) -> Array:
+        """The elements, in float64 or as booleans."""
+        if self.name == "mask":
+            return self._mask()
+        x = self._drawn()
+        if self.name == "md":  # A sum of exp(x - m) is at least 1.
+            x = np.where(self._index % 2, np.abs(x) + 1, x)
+        if self.kind in _LEVELS:
+            return self._at_level(x)
+        if self.kind in _FACTORS:
+            return x * self._factor()
+        if self.kind in ("nan", "inf") and self._is_first:
+            return np.where(self._index == math.prod(self._shape[1:]) // 2, float(self.kind), x)
+        if self.kind == "masked" and self._is_first:
+            return self._with_infinities(x)
+        if self.kind == "tails" and isinstance(self.call.problem, problems.GeluBackward):
+            tails = _TAILS.clip(_HALF_LOWEST, -_HALF_LOWEST) if self._is_half else _TAILS
+            return tails[self._index % len(tails)] if self._is_first else np.ones_like(x)
+        return x
+
+    @property
+    def _index(self) -> Array:
+        return np.arange(self.start, self.start + len(self.bits))
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self.call.inputs[self.name].shape or (1,)
+
+    @property
+    def _is_first(self) -> bool:
+        return self.name == self.call.op.inputs[0].name
+
+    @property
+    def _is_half(self) -> bool:
+        return self.call.dtype == "float16"
+
+    def _unit(self, word: int = 0) -> Array:
+        """Uniform in (0, 1). Words 0 and 1 are independent."""
+        return ((self.bits >> 32 * word).astype(np.uint32) + 0.5) * 2.0**-32
+
+    def _drawn(self) -> Array:
+        unit = self._unit()
+        match self.kind:
+            case "normal":
+                return np.asarray(np.sqrt(-2 * np.log(unit)) * np.cos(2 * np.pi * self._unit(1)))
+            case "positive":
+                return unit
+            case "integers":
+                return np.asarray(np.floor(7 * unit) - 3)
+            case "ties" if self._is_first:
+                return np.asarray(np.floor(2 * unit))
+            case "negative" if self._is_first:
+                return -0.01 - 2.99 * unit
+            case "negative" if self.name in ("k", "w"):
+                return 3 * unit
+        return np.asarray(6 * unit - 3)
+
+    def _at_level(self, x: Array) -> Array:
+        """Move the attention scores, or else the first input, to the kind's level."""
+        level, problem = _LEVELS[self.kind], self.call.problem
+        if isinstance(problem, problems.AttentionBackward):
+            problem = problem.forward
+        if isinstance(problem, problems.Attention):
+            if self.name not in ("q", "k"):
+                return x
+            # Even channels hold the direction that all keys share, and odd ones tell them apart.
+            product = level / (problem.scale or 1)
+            common = math.sqrt(abs(product) / ((problem.depth + 1) // 2))
+            common = math.copysign(common, product if self.name == "q" else 1)
+            return np.where(self._index % problem.depth % 2, x, common * (1 + x / abs(level)))
+        if self._is_half:
+            level = max(level, _HALF_LOWEST)
+        if self.name == "md":
+            return np.where(self._index % 2, x, x + level)
+        return x + level if self._is_first and "w" not in self.call.inputs else x
+
+    def _factor(self) -> Array | float:
+        factor = (_HALF_FACTORS if self._is_half else _FACTORS)[self.kind]
+        inputs = self.call.inputs
+        if self.kind == "unbalanced":
+            if "k" not in inputs and "w" not in inputs:
+                return 1.0
+            return 1 / factor if self._is_first else factor if self.name in ("k", "w") else 1.0
+        linear = next(name for name in ("v", "dy", "x", "md") if name in inputs)
+        if self.kind != "outlier":
+            return factor if self.name == linear else 1.0
+        # Q shrinks where K grows, or else one channel would make every softmax a plain maximum.
+        factor = {linear: factor, "k": factor, "q": 1 / factor}.get(self.name, 1.0)
+        axis = 1 if "w" in inputs and len(self._shape) > 1 else len(self._shape) - 1
+        channel = self._index // math.prod(self._shape[axis + 1 :]) % self._shape[axis]
+        return np.where(channel == 0, factor, 1.0)
+
+    def _hidden(self, row: Array) -> Array:
+        """Four elements in five, and every seventh row."""
+        return np.asarray((self._unit(1) < 0.8) | (row % 7 == 1))
+
+    def _with_infinities(self, x: Array) -> Array:
+        match self.call.problem:
+            case problems.Softmax(width=width, inner=inner, scale=scale):
+                row = self._index // (width * inner) * inner + self._index % inner
+                return np.where(self._hidden(row), -math.copysign(np.inf, scale), x)
+            case problems.Pooling() | problems.PoolingBackward():
+                return np.where(self._hidden(self._index // self._shape[-1]), -np.inf, x)
+            case problems.LogSumExp():
+                return np.where(self._index // 2 % 3, np.where(self._index % 2, 0, -np.inf), x)
+        return x
+
+    def _mask(self) -> Array:
+        if self.kind == "masked":
+            hidden = self._hidden(self._index // self._shape[-1])
+        else:
+            hidden = self._unit(1) < 0.25
+        if self.call.inputs["mask"].dtype == "bool":
+            return ~hidden
+        return np.where(hidden, -np.inf, 6 * self._unit() - 3)

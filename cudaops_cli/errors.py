@@ -1,4 +1,6 @@
-"""The two ways in which a call can fail."""
+"""The two ways in which a call can fail, and the notices of one that goes on."""
+
+import warnings
 
 
 class InputError(ValueError):
@@ -7,3 +9,12 @@ class InputError(ValueError):
 
 class MachineError(RuntimeError):
     """The machine cannot do the work: no GPU, a failed compile, a full disk. Exit code 3."""
+
+
+class Notice(UserWarning):
+    """The call goes on, but not quite as asked. The command line prints it as one line."""
+
+
+def notice(message: str) -> None:
+    """Issue a Notice."""
+    warnings.warn(message, Notice, stacklevel=2)

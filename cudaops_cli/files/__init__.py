@@ -9,6 +9,9 @@ FileName = str | Path
 # Only this string means a standard stream, so Path("-") and "./-" name an ordinary file.
 STANDARD_STREAM = "-"
 
+# The name of the one tensor in a .npy file.
+UNNAMED = ""
+
 _FORMATS: dict[str, Format] = {".npy": "npy", ".npz": "npz", ".safetensors": "safetensors"}
 
 

@@ -2,6 +2,7 @@
 
 import os
 import resource
+from functools import cache
 from pathlib import Path
 
 from cudaops_cli.errors import InputError
@@ -9,6 +10,7 @@ from cudaops_cli.errors import InputError
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+@cache
 def memory_bytes() -> int:
     """The machine's memory, or the lower limit that a container or `ulimit -v` sets."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

@@ -15,20 +15,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
+from cudaops_cli.arrays import Array
 from cudaops_cli.errors import InputError, MachineError
-from cudaops_cli.files import FileName, Format, format_of
+from cudaops_cli.files import UNNAMED, FileName, Format, format_of
 from cudaops_cli.files.faults import explained
 from cudaops_cli.files.memory import check_fits
 from cudaops_cli.files.output import Output
 from cudaops_cli.files.signatures import SIGNATURE_BYTES, recognize
 from cudaops_cli.files.source import BLOCK_BYTES, Source, bytes_of
-
-Array = NDArray[Any]
-
-# The name of the one tensor in a .npy file.
-UNNAMED = ""
 
 # The most that a byte can grow when it is unpacked, for the two methods that NumPy writes.
 _GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}

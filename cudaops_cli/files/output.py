@@ -5,10 +5,9 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from numpy.typing import NDArray
-
+from cudaops_cli.arrays import Array
 from cudaops_cli.errors import InputError, MachineError
 from cudaops_cli.files import STANDARD_STREAM, FileName
 from cudaops_cli.files.faults import explained
@@ -34,7 +33,7 @@ class Output:
                 f"{self.draft.parent} has {free:,} free"
             )
 
-    def write_at(self, array: NDArray[Any], offset: int) -> None:
+    def write_at(self, array: Array, offset: int) -> None:
         """Write a C-contiguous array's bytes at `offset`. Any thread may call this."""
         rest = bytes_of(array)
         with explained(f"write {self.name}"):

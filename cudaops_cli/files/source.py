@@ -3,11 +3,11 @@
 import os
 import stat
 import sys
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from cudaops_cli.arrays import Array
 from cudaops_cli.errors import InputError
 from cudaops_cli.files import STANDARD_STREAM, FileName
 from cudaops_cli.files.faults import explained
@@ -15,7 +15,7 @@ from cudaops_cli.files.faults import explained
 BLOCK_BYTES = 1 << 20
 
 
-def bytes_of(array: NDArray[Any]) -> memoryview:
+def bytes_of(array: Array) -> memoryview:
     """The memory of a C-contiguous array, not a copy."""
     assert array.flags.c_contiguous
     return array.reshape(-1).view(np.uint8).data
@@ -78,7 +78,7 @@ class Source:
         self.read_into(start, 0)
         return start.tobytes()
 
-    def read_into(self, target: NDArray[Any], offset: int) -> None:
+    def read_into(self, target: Array, offset: int) -> None:
         """Fill a C-contiguous array with the bytes at `offset`, which `measure` has covered."""
         rest = bytes_of(target)
         with explained(f"read {self.name}"):

@@ -1,0 +1,54 @@
+"""The entry point of the `cudaops` process: all that may touch the process as a whole."""
+
+import os
+import signal
+import sys
+from itertools import pairwise
+from typing import NoReturn
+
+from cudaops_cli import head_start
+from cudaops_cli.commands import TOOLS
+
+
+def gpu_to_start(arguments: list[str]) -> int | None:
+    """The GPU that these arguments will run an operation on, if any.
+
+    It is a guess, made before click is imported; a wrong one costs only time.
+    """
+    words = [part for word in arguments for part in word.split("=", 1)]
+    values = dict(pairwise(words))
+    if len(words) < 3 or words[0] in TOOLS or words[0].startswith("-"):
+        return None
+    if values.get("--backend") == "cpu" or "--help" in words or "-h" in words:
+        return None
+    device = values.get("--device", "0")
+    return int(device) if device.isdecimal() and len(device) < 4 else None
+
+
+def main() -> None:
+    """Run the command line, and end the process."""
+    if (device := gpu_to_start(sys.argv[1:])) is not None:
+        head_start.take(device)
+
+    from cudaops_cli.commands.group import Terminated, cudaops
+
+    def terminate(number: int, _: object) -> NoReturn:
+        raise Terminated(number)
+
+    # Unwinding removes the drafts of outputs, which dying of the signal would leave behind.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, terminate)
+    try:
+        cudaops(prog_name="cudaops")
+    except SystemExit as end:
+        if not head_start.holds():
+            raise
+        # Every file is closed by now, and tearing down Python and CUDA would add 20 ms.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(int(end.code or 0))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+"""What the commands share: options, the form of their help, and printing."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+
+from cudaops_cli.ops import OPERATIONS, find
+from cudaops_cli.ops.declaration import Operation, listed
+from cudaops_cli.ops.options import Option
+
+Callback = TypeVar("Callback", bound=Callable[..., Any])
+
+MISMATCH = 1
+
+# The readers and writers check files, and say more than click can. This type completes names.
+FILE = click.Path(allow_dash=True, readable=False)
+
+FORMATS = (
+    "A name that ends in .npy, .npz or .safetensors has that format. Any other is raw:\n"
+    "little-endian, and - for standard input or output."
+)
+ANY_LAYOUT = (
+    "A raw input is int32 B N d (the convolutions add C F k) and then float32 tensors.\n"
+    "A raw result is bare float32. `cudaops OP --help` gives each operation's order."
+)
+
+
+class Command(click.Command):
+    """A command whose help ends with a file layout and an example.
+
+    With `takes_op`, it also takes the flags of the operation that its arguments name, and its
+    callback gets their values as `options`.
+    """
+
+    def __init__(
+        self, *args: Any, example: str, layout: str = "", takes_op: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.example = example
+        self.layout = layout
+        self.takes_op = takes_op
+
+    def operation(self, ctx: click.Context) -> Operation | None:
+        """The operation on this command line, if there is one."""
+        op: Operation | None = ctx.meta.get("operation")
+        return op
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if self.takes_op:
+            # Which flags exist depends on OP, so it has to be found before anything is parsed.
+            words = (word.removeprefix("--op=").replace("_", "-") for word in args)
+            ctx.meta["operation"] = next((OPERATIONS[w] for w in words if w in OPERATIONS), None)
+            ctx.params["options"] = {}
+        return super().parse_args(ctx, args)
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        op = self.operation(ctx)
+        flags = ctx.meta.setdefault("flags", [_flag(option) for option in op.options] if op else [])
+        return [*flags, *super().get_params(ctx)]
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        op = self.operation(ctx)
+        layout = [self.layout, layout_of(op) if op else ANY_LAYOUT if self.takes_op else ""]
+        sections = {"Files": "\n\n".join(filter(None, layout)), "Example": self.example}
+        for title, text in sections.items():
+            if text:
+                with formatter.section(title):
+                    for line in text.splitlines():
+                        formatter.write(f"  {line}".rstrip() + "\n")
+
+
+def layout_of(op: Operation) -> str:
+    """The operation's files, in every format."""
+    named = "\n".join(
+        click.wrap_text(f"{side}: {listed(tensors)}.", 76, subsequent_indent="    ")
+        for side, tensors in (("IN", op.inputs), ("OUT", op.outputs))
+    )
+    return (
+        f"Raw, little-endian (- is standard input or output):\n{_indented(op.raw.text)}\n"
+        f"Named (.npz or .safetensors, or .npy for one tensor):\n{_indented(named)}"
+    )
+
+
+def _indented(text: str) -> str:
+    return "\n".join(f"  {line}" for line in text.splitlines())
+
+
+def _flag(option: Option) -> click.Option:
+    def store(ctx: click.Context, _: click.Parameter, value: Any) -> None:
+        if value not in (None, False) and not ctx.resilient_parsing:
+            ctx.params["options"][option.name] = option.parse(value)
+
+    return click.Option(
+        [option.flag],
+        type=click.Choice(option.choices) if option.choices else None,
+        is_flag=option.metavar is None or None,
+        metavar=None if option.choices else option.metavar,
+        help=option.help,
+        expose_value=False,
+        callback=store,
+    )
+
+
+class _OperationName(click.Choice[str]):
+    def __init__(self) -> None:
+        super().__init__(tuple(OPERATIONS))
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if isinstance(value, Operation) else find(value)
+
+
+# The type of an argument or option that names an operation; the callback gets the Operation.
+OPERATION = _OperationName()
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Callback], Callback]:
+    """Several of click's decorators as one."""
+
+    def apply(callback: Callback) -> Callback:
+        for decorator in reversed(decorators):
+            callback = decorator(callback)
+        return callback
+
+    return apply
+
+
+op_argument = click.argument("op", type=OPERATION, metavar="OP")
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON object on standard output."
+)
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(["auto", "cuda", "cpu"]),
+    default="auto",
+    help="Where to compute. The default, auto, takes the GPU if one is usable.",
+)
+kernel_option = click.option(
+    "--kernel",
+    type=click.Choice(["auto", "hopper", "portable"]),
+    default="auto",
+    help="The family of GPU kernels. Work that does not suit hopper goes to portable.",
+)
+device_option = click.option(
+    "--device", type=click.IntRange(0, 2**15), metavar="N", help="The GPU to use (default 0)."
+)
+dtype_option = click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float16", "bfloat16"]),
+    default="float32",
+    help="The tensors' type (default float32).",
+)
+tolerance_options = together(
+    click.option("--atol", type=float, metavar="A", help="Allow an error of A + R |answer|."),
+    click.option("--rtol", type=float, metavar="R", help="Either one replaces the default rule."),
+)
+rule_options = together(
+    tolerance_options,
+    click.option(
+        "--precision",
+        type=click.Choice(["float32", "tf32", "float16", "bfloat16"]),
+        help="Widen the error bound to suit this arithmetic.",
+    ),
+)
+
+
+def say(message: str) -> None:
+    """Print a message on standard error."""
+    click.echo(f"cudaops: {message}", err=True)
+
+
+def print_json(content: Any) -> None:
+    """Print one line of strict JSON, in which NaN and the infinities are strings."""
+    import json
+
+    names = {"NaN": "nan", "Infinity": "inf", "-Infinity": "-inf"}
+    click.echo(json.dumps(json.loads(json.dumps(content), parse_constant=names.get)))
+
+
+@contextmanager
+def progress(title: str, unit: str = "entries") -> Iterator[Callable[[int, int], None]]:
+    """Yield report(done, total). On a terminal, work that outlasts a second gets a bar."""
+    from time import monotonic
+
+    bar: Any = None
+    start, terminal = monotonic(), sys.stderr.isatty()
+
+    def report(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is not None:
+            bar.update(done - bar.n)
+        elif terminal and done < total and monotonic() - start > 1:
+            from tqdm import tqdm  # It takes longer to import than a short run takes in all.
+
+            bar = tqdm(desc=title, total=total, initial=done, unit=f" {unit}", leave=False)
+
+    try:
+        yield report
+    finally:
+        if bar is not None:
+            bar.close()

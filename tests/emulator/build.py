@@ -1,0 +1,112 @@
+"""g++ builds the emulated machine once, and each kernel against the host twins in include/."""
+
+import re
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from cudaops_cli.gpu.cache import key
+from cudaops_cli.gpu.compiler import SOURCES
+from tests.builds import ROOT, built
+
+_HERE = Path(__file__).parent
+TWINS = _HERE / "include"
+_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+
+_FLAGS = [
+    *("-std=c++20", "-march=native", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-pipe"),
+    *("-fno-strict-aliasing", "-fno-exceptions", "-fasynchronous-unwind-tables", "-Wno-psabi"),
+    *("-fcf-protection=none", "-U_FORTIFY_SOURCE", "-fno-stack-protector", f"-I{TWINS}"),
+]
+_KERNEL_FLAGS = [
+    *_FLAGS,
+    *("-O1", "-g1", "-fno-math-errno", "-fno-gnu-unique", "-fwrapv"),
+    *("-fexpensive-optimizations", "-ffp-contract=fast"),  # nvcc fuses a * b + c too.
+    # For the calls that they insert, which machine/memory.cpp answers.
+    *("-fsanitize=thread,alignment", "-fno-sanitize-recover=alignment"),
+    "--param=tsan-instrument-func-entry-exit=0",
+]
+
+
+class BuildError(Exception):
+    """g++ refused a source."""
+
+
+def _compile(*arguments, text=""):
+    command = ["g++", *map(str, arguments)]
+    done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise BuildError(f"g++ failed on\n{text}\n{done.stderr[:6000]}")
+    return done
+
+
+@cache
+def _toolchain():
+    """What every build depends on: the compiler, the CPU, the flags and the built-ins."""
+    if not shutil.which("g++"):
+        raise BuildError("the kernel tests need g++ 11 or later where there is no GPU")
+    target = _compile("-march=native", "-E", "-v", "-").stderr
+    headers = sorted(TWINS.rglob("*.h"))
+    return key(target, *(path.read_text() for path in [Path(__file__), *headers]))
+
+
+def machine():
+    """The library that runs kernels."""
+    files = sorted((_HERE / "machine").iterdir())
+    text = "".join(f'#include "{path}"\n' for path in files if path.suffix == ".cpp")
+    return built(
+        f"machine-{key(_toolchain(), *(path.read_text() for path in files))}.so",
+        lambda path: _compile(*_FLAGS, "-O2", "-shared", "-xc++", "-", "-o", path, text=text),
+    )
+
+
+def _precompiled_header():
+    header = TWINS / "cuda_runtime.h"
+    return built(
+        f"builtins-{_toolchain()}.h.gch",
+        lambda path: _compile(*_KERNEL_FLAGS, "-xc++-header", header, "-o", path),
+    ).with_suffix("")
+
+
+def _texts(path, seen):
+    """A file and all of ours that it includes, with twins in the place of their originals."""
+    if path not in seen:
+        seen[path] = path.read_text()
+        for name in _INCLUDE.findall(seen[path]):
+            found = (x / name for x in (path.parent, TWINS, SOURCES) if (x / name).is_file())
+            _texts(next(found, SOURCES / name), seen)
+    return seen
+
+
+def kernel(kernel, capability):
+    """The library of one kernel."""
+    source = SOURCES / kernel.source
+    texts = _texts(source, {})
+    for path in texts:
+        if path.parent == SOURCES / "ptx":
+            raise BuildError(f"{path} has no host twin: write {TWINS / 'ptx' / path.name}")
+    macros = dict(kernel.defines)
+    if any("__CUDA_ARCH__" in text for text in texts.values()):
+        macros["__CUDA_ARCH__"] = 100 * capability[0] + 10 * capability[1]
+    unit = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+    unit += f'#include "{source}"\nEMULATOR_ENTRY({kernel.name})\n'
+
+    def make(path):
+        inputs = ("-include", _precompiled_header(), f"-I{SOURCES}", "-xc++", "-")
+        _compile(*_KERNEL_FLAGS, *inputs, "-shared", "-nostdlib", "-lgcc", "-o", path, text=unit)
+
+    return built(f"{kernel.name}-{key(_toolchain(), macros, *texts.values())}.so", make)
+
+
+def with_source_lines(report, library):
+    """A report from the machine, with its code offsets as lines of the kernel."""
+
+    def lines(match):
+        command = ["addr2line", "--inlines", "-e", library, *match[0].replace("@", "").split()]
+        text = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        places = re.findall(r"^(\S+\.cuh?:\d+)", text, re.MULTILINE)
+        ours = (x.removeprefix(f"{ROOT}/") for x in places if "/emulator/include/" not in x)
+        return "".join(f"\n    at {place}" for place in ours)
+
+    return re.sub(r"( @[0-9a-f]+)+", lines, report)

@@ -1,0 +1,207 @@
+"""The emulator behind the package's Driver protocol.
+
+Work on a stream is done only when something waits for that stream, so a missing wait shows.
+"""
+
+import ctypes
+import os
+import shutil
+import tempfile
+import threading
+from collections import deque
+from functools import cache, partial
+
+import numpy as np
+
+from cudaops_cli.errors import MachineError
+from cudaops_cli.gpu.driver import Function
+from cudaops_cli.gpu.plan import Traits, round_up
+from tests.emulator import build, tensor_map
+
+# With so few multiprocessors, a persistent kernel wraps around on a small problem.
+H100 = Traits("Emulated H100", (9, 0), multiprocessors=4, shared_bytes=227 * 1024)
+T4 = Traits("Emulated T4", (7, 5), multiprocessors=4, shared_bytes=64 * 1024)
+
+_POISON = 0xFF  # NaN in every floating-point type.
+_ALIGNMENT = 256
+_GAP = 1 << 16  # Left around a buffer, so that a stray access does not land in the next.
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_THREADS = 1024
+_MAX_CLUSTER = 16
+_MAX_STATIC_SHARED = 48 * 1024
+_MAX_PARAMETERS = 64
+
+_lock = threading.RLock()  # The machine is one for the whole process.
+
+
+class KernelFault(AssertionError):
+    """A kernel did something wrong. It is no MachineError, which the package might handle."""
+
+
+class _Entry(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_size_t) for name in ("run", "image", "statics", "end")),
+        ("count", ctypes.c_uint32),
+        *((name, ctypes.c_uint32 * _MAX_PARAMETERS) for name in ("offsets", "sizes")),
+    )
+
+
+_Module = ctypes.c_size_t * 5
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("modules", ctypes.POINTER(_Module) * _MAX_CLUSTER),
+        ("arguments", ctypes.c_void_p),
+        ("grid", ctypes.c_uint32 * 3),
+        *((x, ctypes.c_uint32) for x in ("threads", "shared", "cluster", "dependent", "major")),
+    )
+
+
+@cache
+def _machine():
+    ctypes.CDLL("libm.so.6", os.RTLD_GLOBAL)
+    machine = ctypes.CDLL(build.machine(), os.RTLD_GLOBAL)
+    machine.emulator_launch.restype = ctypes.c_char_p
+    machine.emulator_add_buffer.argtypes = (ctypes.c_size_t, ctypes.c_size_t)
+    machine.emulator_remove_buffer.argtypes = (ctypes.c_size_t,)
+    return machine
+
+
+@cache
+def _entry(library, rank):
+    """Each block of a cluster loads its own copy, to have its own static shared memory."""
+    _machine()
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        path = shutil.copy(library, folder) if rank else library
+        return _Entry.in_dll(ctypes.CDLL(path), "emulator_entry")
+
+
+def _module(entry):
+    spans = (entry.image, entry.end - entry.image, entry.statics, entry.end - entry.statics)
+    return ctypes.pointer(_Module(entry.run, *spans))
+
+
+def _poisoned(size):
+    """An aligned array with a gap on each side."""
+    room = np.empty(size + 2 * _GAP + _ALIGNMENT, np.uint8)
+    start = round_up(room.ctypes.data + _GAP, _ALIGNMENT) - room.ctypes.data
+    room[start : start + size] = _POISON
+    return room[start : start + size]
+
+
+def _within(arrays, address, size):
+    """The `size` bytes at `address` of whichever of the arrays holds them, or None."""
+    for start, array in arrays.items():
+        if start <= address and address + size <= start + array.size:
+            return array[address - start :][:size]
+    return None
+
+
+class Emulator:
+    """One emulated GPU."""
+
+    def __init__(self, traits=H100):
+        self.traits = traits
+        self.buffers = {}  # Address -> array, for all that is allocated.
+        self._pinned = {}
+        self._streams = [deque()]
+
+    def load(self, launch):
+        library = build.kernel(launch.kernel, self.traits.capability)
+        with _lock:
+            entry = _entry(library, 0)
+            self._check_limits(launch, entry.end - entry.statics)
+            modules = tuple(_module(_entry(library, rank)) for rank in range(launch.cluster))
+        grid = (*launch.grid, 1, 1)[:3]
+        major = self.traits.capability[0]
+        sizes = (launch.threads, launch.shared_bytes, launch.cluster)
+
+        def run(block):
+            arguments = _poisoned(len(block))
+            arguments[:] = np.frombuffer(block, np.uint8)
+            dependent = launch.dependent and major >= 9
+            description = _Launch(modules, arguments.ctypes.data, grid, *sizes, dependent, major)
+            if report := _machine().emulator_launch(ctypes.byref(description)):
+                report = build.with_source_lines(report.decode(), library)
+                raise KernelFault(f"{launch.kernel.name}: {report}in {launch.kernel}")
+
+        parameters = tuple(zip(entry.offsets, entry.sizes, strict=True))[: entry.count]
+        return Function(parameters, lambda block, stream: self._queue(stream, run, bytes(block)))
+
+    def _check_limits(self, launch, static_bytes):
+        limits = zip(launch.grid, _MAX_GRID, strict=False)
+        most_blocks = _MAX_CLUSTER if self.traits.capability >= (9, 0) else 1
+        rules = {
+            "grid": len(launch.grid) <= 3 and all(1 <= x <= most for x, most in limits),
+            "block": 1 <= launch.threads <= _MAX_THREADS,
+            "cluster": 1 <= launch.cluster <= most_blocks and launch.grid[0] % launch.cluster == 0,
+            "shared memory": static_bytes <= _MAX_STATIC_SHARED
+            and static_bytes + launch.shared_bytes <= self.traits.shared_bytes,
+        }
+        for what, fits in rules.items():
+            if not fits:
+                raise MachineError(f"the {self.traits.name} cannot launch the {what} of {launch}")
+
+    def encode(self, description, address):
+        if not self.traits.capability >= (9, 0):
+            raise MachineError(f"the {self.traits.name} has no TMA")
+        return tensor_map.encode(description, address)
+
+    def allocate(self, size):
+        array = _poisoned(size)
+        with _lock:
+            self.buffers[array.ctypes.data] = array
+            _machine().emulator_add_buffer(array.ctypes.data, size)
+        return array.ctypes.data
+
+    def free(self, address):
+        with _lock:
+            for stream in range(len(self._streams)):  # As cuMemFree does.
+                self.synchronize(stream)
+            del self.buffers[address]
+            _machine().emulator_remove_buffer(address)
+
+    def allocate_pinned(self, size):
+        array = _poisoned(size)
+        with _lock:
+            self._pinned[array.ctypes.data] = array
+        return array
+
+    def create_stream(self):
+        with _lock:
+            self._streams.append(deque())
+            return len(self._streams) - 1
+
+    def upload(self, address, source, stream):
+        source = source if self._is_pinned(source) else source.copy()
+        self._queue(stream, np.copyto, self._view(address, source.size), source)
+
+    def download(self, target, address, stream):
+        self._queue(stream, np.copyto, target, self._view(address, target.size))
+        if not self._is_pinned(target):
+            self.synchronize(stream)
+
+    def synchronize(self, stream):
+        with _lock:
+            queue = self._streams[stream]
+            try:
+                while queue:
+                    queue.popleft()()
+            finally:
+                queue.clear()
+
+    def _queue(self, stream, function, *arguments):
+        with _lock:
+            self._streams[stream].append(partial(function, *arguments))
+
+    def _is_pinned(self, array):
+        with _lock:
+            return _within(self._pinned, array.ctypes.data, array.size) is not None
+
+    def _view(self, address, size):
+        with _lock:
+            view = _within(self.buffers, address, size)
+        if view is None:
+            raise KernelFault(f"out of bounds: no buffer holds the {size} bytes of a copy")
+        return view

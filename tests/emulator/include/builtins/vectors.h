@@ -1,0 +1,22 @@
+// float4 and its kin, with CUDA's alignments.
+#pragma once
+
+#define VECTORS(name, Item)                                                              \
+  struct alignas(2 * sizeof(Item)) name##2 { Item x, y; };                               \
+  struct name##3 { Item x, y, z; };                                                      \
+  struct alignas(sizeof(Item) < 4 ? 4 * sizeof(Item) : 16) name##4 { Item x, y, z, w; }; \
+  __forceinline__ name##2 make_##name##2(Item x, Item y) { return {x, y}; }              \
+  __forceinline__ name##3 make_##name##3(Item x, Item y, Item z) { return {x, y, z}; }   \
+  __forceinline__ name##4 make_##name##4(Item x, Item y, Item z, Item w) { return {x, y, z, w}; }
+
+VECTORS(char, signed char)
+VECTORS(uchar, unsigned char)
+VECTORS(short, short)
+VECTORS(ushort, unsigned short)
+VECTORS(int, int)
+VECTORS(uint, unsigned)
+VECTORS(longlong, long long)
+VECTORS(ulonglong, unsigned long long)
+VECTORS(float, float)
+VECTORS(double, double)
+#undef VECTORS

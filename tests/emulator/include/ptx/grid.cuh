@@ -1,0 +1,10 @@
+// The host twin of cuda_src/ptx/grid.cuh.
+#pragma once
+
+namespace ptx {
+
+using emulator::wait_for_prior_grid;
+
+inline void release_next_grid() {}
+
+}  // namespace ptx

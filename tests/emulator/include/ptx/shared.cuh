@@ -1,0 +1,17 @@
+// The host twin of cuda_src/ptx/shared.cuh.
+#pragma once
+
+namespace ptx {
+
+using emulator::dynamic_shared;
+using emulator::shared_address;
+
+inline void load_matrices(uint32_t (&x)[4], const void* row) {
+  emulator::load_matrices(x, 4, row, false);
+}
+
+inline void store_matrices(void* row, const uint32_t (&x)[4]) {
+  emulator::store_matrices(row, x, 4, false);
+}
+
+}  // namespace ptx

@@ -1,0 +1,32 @@
+// The host twin of cuda_src/ptx/tma.cuh.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace ptx {
+
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+inline void tma_prefetch_map(const TensorMap*) {}
+
+inline void tma_load(void* tile, const TensorMap* map, Mbarrier* barrier, int x, int y, int z,
+                     int w) {
+  const int corner[] = {x, y, z, w};
+  emulator::tensor_load(tile, map, barrier, corner, 4);
+}
+
+inline void tma_store(const TensorMap* map, const void* tile, int x, int y, int z, int w) {
+  const int corner[] = {x, y, z, w};
+  emulator::tensor_store(map, tile, corner, 4);
+}
+
+inline void tma_store_commit() { emulator::bulk_commit(); }
+
+template <int kPending>
+void tma_store_wait() {
+  emulator::bulk_wait(kPending);
+}
+
+}  // namespace ptx

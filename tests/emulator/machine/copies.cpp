@@ -1,0 +1,190 @@
+// Asynchronous copies: cp.async, and TMA with and without a tensor map. All land as late as they
+// may.
+#include "machine.h"
+
+namespace emulator {
+namespace {
+
+constexpr int kMaxAxes = 5, kTileAlignmentForTma = 128;
+
+// Mirrors the layout in tensor_map.py.
+struct TensorMap {
+  static constexpr uint64_t kMark = 0x70616d726f736e74;
+  uint64_t mark;
+  unsigned char* base;
+  uint64_t sizes[kMaxAxes], strides[kMaxAxes];
+  uint16_t box[kMaxAxes];
+  uint8_t steps[kMaxAxes], axes, swizzle;
+};
+static_assert(sizeof(TensorMap) <= 128);
+
+// Copies that report to an mbarrier: by their bytes if they are bulk copies, else by an arrival.
+struct Load {
+  std::vector<Piece> pieces;
+  void* barrier;
+  bool bulk;
+};
+
+std::deque<Load> loads;
+
+void land(const Piece& piece) {
+  if (piece.global_bytes) memcpy(piece.shared, piece.global, piece.global_bytes);
+  memset(piece.shared + piece.global_bytes, 0, piece.bytes - piece.global_bytes);
+}
+
+void land_store(const GroupedPiece& piece) {
+  --chunk_state(piece.shared).readers;
+  if (piece.how == Store::kAddFloat) {
+    for (int i = 0; i < piece.global_bytes / int(sizeof(float)); ++i)
+      reinterpret_cast<float*>(piece.global)[i] += reinterpret_cast<float*>(piece.shared)[i];
+  } else if (piece.global_bytes) {
+    memcpy(piece.global, piece.shared, piece.global_bytes);
+  }
+}
+
+void finish_groups(CopyQueue& queue, int pending_groups, auto finish) {
+  auto piece = queue.pieces.begin();
+  for (; piece != queue.pieces.end() && piece->group < queue.committed - pending_groups; ++piece)
+    finish(*piece);
+  queue.pieces.erase(queue.pieces.begin(), piece);
+}
+
+std::vector<Piece> cut_run(const void* shared, const void* global, int bytes) {
+  require_capability(9, "a bulk copy");
+  check_aligned(uintptr_t(shared), kChunk, "the shared address of a bulk copy");
+  check_aligned(uintptr_t(global), kChunk, "the global address of a bulk copy");
+  check_aligned(bytes, kChunk, "the size of a bulk copy");
+  owner(shared, bytes);
+  check_global(global, bytes, "bulk copy");
+  std::vector<Piece> pieces;
+  for (int i = 0; i < bytes; i += kChunk)
+    pieces.push_back({(unsigned char*)shared + i, (unsigned char*)global + i, kChunk, kChunk});
+  return pieces;
+}
+
+std::vector<Piece> cut_box(const void* tile, const void* opaque, const int* corner, int axes) {
+  require_capability(9, "TMA");
+  const auto& map = *static_cast<const TensorMap*>(opaque);
+  if (map.mark != TensorMap::kMark) fail("TMA is given something that is not a tensor map");
+  if (map.axes != axes) fail("a TMA copy of %d axes is given a map of %d", axes, map.axes);
+  const int64_t item = map.strides[0], row_bytes = map.box[0] * item, left = corner[0] * item;
+  const uint32_t address = shared_address(tile);
+  check_aligned(address, kTileAlignmentForTma, "a TMA tile");
+  check_aligned(left, kChunk, "the innermost coordinate of a TMA box");
+
+  int counts[kMaxAxes], rows = 1;
+  for (int axis = 1; axis < axes; ++axis)
+    rows *= counts[axis] = (map.box[axis] + map.steps[axis] - 1) / map.steps[axis];
+  owner(tile, rows * row_bytes);
+  std::vector<Piece> pieces;
+  pieces.reserve(rows * row_bytes / kChunk);
+  for (int row = 0; row < rows; ++row) {
+    unsigned char* start = map.base;
+    int64_t valid = map.sizes[0] * item;  // The bytes of this row that are inside the tensor.
+    for (int axis = 1, rest = row; axis < axes; rest /= counts[axis++]) {
+      const int64_t place = int64_t(corner[axis]) + rest % counts[axis] * map.steps[axis];
+      if (uint64_t(place) >= map.sizes[axis]) valid = 0;
+      start += place * map.strides[axis];
+    }
+    for (int64_t byte = left; byte < left + row_bytes; byte += kChunk) {
+      const int inside = byte < 0 ? 0 : std::clamp<int64_t>(valid - byte, 0, kChunk);
+      if (inside) check_global(start + byte, inside, "TMA copy");
+      const int offset = swizzled(address + pieces.size() * kChunk, map.swizzle) - address;
+      pieces.push_back({(unsigned char*)tile + offset, start + byte, kChunk, inside});
+    }
+  }
+  return pieces;
+}
+
+void start_load(std::vector<Piece> pieces, void* barrier) {
+  for (const Piece& piece : pieces) {
+    ChunkState& chunk = chunk_state(piece.shared);
+    if (chunk.readers || chunk.incoming)
+      fail("a bulk load overwrites shared address %#x while %s it", shared_address(piece.shared),
+           chunk.readers ? "a wgmma or a bulk store is reading" : "another is writing");
+    chunk = {.incoming = true};
+  }
+  loads.push_back({std::move(pieces), barrier, true});
+}
+
+void start_store(const std::vector<Piece>& pieces, Store how) {
+  for (const Piece& piece : pieces) {
+    begin_async_read(chunk_state(piece.shared), shared_address(piece.shared), "a bulk store");
+    self->stores.pieces.push_back({piece, self->stores.committed, how});
+  }
+}
+
+}  // namespace
+
+void reset_copies() { loads.clear(); }
+
+bool land_a_load() {
+  if (loads.empty()) return false;
+  auto load = std::find_if(loads.begin(), loads.end(),
+                           [](const Load& load) { return is_awaited(load.barrier); });
+  if (load == loads.end()) load = loads.begin();
+  for (const Piece& piece : load->pieces) {
+    land(piece);
+    chunk_state(piece.shared).incoming = false;
+  }
+  mbarrier_update(load->barrier, !load->bulk, load->bulk ? -kChunk * int(load->pieces.size()) : 0);
+  loads.erase(load);
+  return true;
+}
+
+void check_no_loads(const Block& block) {
+  for (const Load& load : loads)
+    if (load.bulk && int(shared_address(load.barrier) >> kRankShift) == block.rank)
+      fail("a block ended while a bulk load was writing its shared memory");
+}
+
+void copy_async(void* target, const void* source, int bytes, int source_bytes) {
+  check_aligned(uintptr_t(target), bytes, "the target of cp.async");
+  owner(target, bytes);
+  check_access(target, bytes, true);
+  if (source_bytes < 0 || source_bytes > bytes)
+    fail("cp.async reads %d bytes of %d", source_bytes, bytes);
+  if (source_bytes) {
+    check_aligned(uintptr_t(source), bytes, "the source of cp.async");
+    check_global(source, source_bytes, "cp.async");
+  }
+  memset(target, kPoison, bytes);
+  const Piece piece = {(unsigned char*)target, (unsigned char*)source, bytes, source_bytes};
+  self->copies.pieces.push_back({piece, self->copies.committed});
+}
+
+void copy_commit() { ++self->copies.committed; }
+
+void copy_wait(int pending_groups) { finish_groups(self->copies, pending_groups, land); }
+
+void copy_arrive(void* barrier) {
+  std::vector<GroupedPiece>& pieces = self->copies.pieces;
+  loads.push_back({{pieces.begin(), pieces.end()}, barrier, false});
+  pieces.clear();
+}
+
+void bulk_load(void* target, const void* source, int bytes, void* barrier) {
+  start_load(cut_run(target, source, bytes), barrier);
+}
+
+void bulk_store(void* target, const void* source, int bytes, Store how) {
+  start_store(cut_run(source, target, bytes), how);
+}
+
+void tensor_load(void* tile, const void* map, void* barrier, const int* corner, int axes) {
+  start_load(cut_box(tile, map, corner, axes), barrier);
+}
+
+void tensor_store(const void* map, const void* tile, const int* corner, int axes, Store how) {
+  if (*std::min_element(corner, corner + axes) < 0) fail("a TMA store has a negative coordinate");
+  start_store(cut_box(tile, map, corner, axes), how);
+}
+
+void bulk_commit() { ++self->stores.committed; }
+
+void bulk_wait(int pending_groups) {
+  if (!self->stores.pieces.empty()) sleep_until_idle();
+  finish_groups(self->stores, pending_groups, land_store);
+}
+
+}  // namespace emulator

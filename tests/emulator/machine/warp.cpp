@@ -1,0 +1,90 @@
+// Instructions that move values between the lanes of a warp.
+#include "machine.h"
+
+namespace emulator {
+namespace {
+
+struct Shuffle {
+  uint64_t given, taken;
+  int source;
+};
+
+void resolve_shuffle(void* const* requests) {
+  for (int i = 0; i < kLanes; ++i) {
+    auto* shuffle = static_cast<Shuffle*>(requests[i]);
+    if (!shuffle) continue;
+    const auto* source = static_cast<Shuffle*>(requests[shuffle->source]);
+    shuffle->taken = source ? source->given : ~uint64_t(0);
+  }
+}
+
+struct Gather {
+  uint32_t value, lanes;
+  uint32_t* values;
+};
+
+void resolve_gather(void* const* requests) {
+  uint32_t values[kLanes] = {}, lanes = 0;
+  for (int i = 0; i < kLanes; ++i)
+    if (auto* gather = static_cast<Gather*>(requests[i]))
+      values[i] = gather->value, lanes |= 1 << i;
+  for (int i = 0; i < kLanes; ++i) {
+    auto* gather = static_cast<Gather*>(requests[i]);
+    if (!gather) continue;
+    memcpy(gather->values, values, sizeof values);
+    gather->lanes = lanes;
+  }
+}
+
+struct MatrixMove {
+  uint16_t *registers, *row;
+  int count;
+  bool transpose;
+};
+
+template <bool kStore>
+void resolve_matrices(void* const* requests) {
+  if (std::count(requests, requests + kLanes, nullptr))
+    fail("ldmatrix and stmatrix need all the lanes of a warp");
+  const auto move = [&](int lane) { return static_cast<MatrixMove*>(requests[lane]); };
+  for (int matrix = 0; matrix < move(0)->count; ++matrix) {
+    for (int row = 0; row < 8; ++row) {
+      uint16_t* shared = move(8 * matrix + row)->row;
+      owner(shared, kChunk);
+      check_aligned(uintptr_t(shared), kChunk, "a row of ldmatrix or stmatrix");
+      check_access(shared, kChunk, kStore);
+      for (int column = 0; column < 8; ++column) {
+        const int place = move(0)->transpose ? 8 * column + row : 8 * row + column;
+        uint16_t& held = move(place / 2)->registers[2 * matrix + place % 2];
+        (kStore ? shared[column] : held) = kStore ? held : shared[column];
+      }
+    }
+  }
+}
+
+}  // namespace
+
+uint64_t shuffle(uint32_t mask, uint64_t bits, int source_lane) {
+  Shuffle request = {bits, 0, source_lane};
+  converge(mask, &request, resolve_shuffle);
+  return request.taken;
+}
+
+uint32_t gather(uint32_t mask, uint32_t value, uint32_t (&values)[kLanes]) {
+  Gather request = {value, 0, values};
+  converge(mask, &request, resolve_gather);
+  return request.lanes;
+}
+
+void load_matrices(uint32_t* x, int count, const void* row, bool transpose) {
+  MatrixMove request = {(uint16_t*)x, (uint16_t*)row, count, transpose};
+  converge(~0u, &request, resolve_matrices<false>);
+}
+
+void store_matrices(void* row, const uint32_t* x, int count, bool transpose) {
+  require_capability(9, "stmatrix");
+  MatrixMove request = {(uint16_t*)x, (uint16_t*)row, count, transpose};
+  converge(~0u, &request, resolve_matrices<true>);
+}
+
+}  // namespace emulator

@@ -1,0 +1,234 @@
+// Warpgroup matrix products, with Hopper's arithmetic.
+//
+// A product is computed when the last thread of its warpgroup issues it. Until the wait, its
+// registers hold NaN and its shared memory may not be written.
+#include <bit>
+
+#include "machine.h"
+
+namespace emulator {
+namespace {
+
+constexpr int kRows = 64, kDepth = 16, kMaxColumns = 256;
+constexpr int kSumBits = 25;       // Fraction bits kept of each term: float32's, and two more.
+constexpr int kNoExponent = -500;  // That of zero, which never sets a sum's alignment.
+constexpr uint32_t kInFlight = 0x7fcf117e;  // A NaN.
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+using Shorts = uint16_t __attribute__((vector_size(16)));
+using Doubles = double __attribute__((vector_size(64)));
+using Longs = int64_t __attribute__((vector_size(64)));
+
+// Eight values, each significand * 2^exponent. Inf and NaN stay in the significand.
+struct Numbers {
+  Floats significand;
+  Ints exponent;
+};
+
+template <int kExponentBits, int kFractionBits>
+Numbers decode(Ints bits) {
+  constexpr int kTop = (1 << kExponentBits) - 1, kBias = kTop / 2, kOne = 1 << kFractionBits;
+  const Ints field = bits >> kFractionBits & kTop, fraction = bits & (kOne - 1);
+  const Ints whole = field ? fraction + kOne : fraction;
+  const Ints finite = Ints(__builtin_convertvector(whole, Floats) * (1.0f / kOne));
+  const Ints size = field == kTop ? fraction | 0x7f800000 : finite;
+  const Ints sign = bits >> (kExponentBits + kFractionBits) << 31;
+  return {Floats(size | sign), whole ? (field ? field : 1) - kBias : kNoExponent};
+}
+
+Numbers decode16(const uint16_t* values, bool bfloat16) {
+  Shorts narrow;
+  memcpy(&narrow, values, sizeof narrow);
+  const Ints bits = __builtin_convertvector(narrow, Ints);
+  return bfloat16 ? decode<8, 7>(bits) : decode<5, 10>(bits);
+}
+
+// c + a . b for eight columns. The 17 terms are aligned to the largest exponent, truncated and
+// added exactly, and the sum is truncated to float32. Products are not normalized first.
+Floats dot(const Numbers (&a)[kDepth / 8], const Numbers (&b)[kDepth], Floats c) {
+  const Numbers start = decode<8, 23>(Ints(c));
+  Ints top = start.exponent;
+#pragma GCC unroll 16
+  for (int k = 0; k < kDepth; ++k) {
+    const Ints exponent = a[k / 8].exponent[k % 8] + b[k].exponent;
+    top = exponent > top ? exponent : top;
+  }
+  const Ints shift = 127 + kSumBits - top;
+  const auto align = [&](Floats significand, Ints exponent) {
+    const Ints field = exponent + shift;
+    return __builtin_convertvector(significand * Floats((field > 64 ? field : 64) << 23), Ints);
+  };
+  Floats special = start.significand;  // Only tells whether the sum is Inf or NaN.
+  Ints halves[2] = {align(start.significand, start.exponent), {}};  // One alone could overflow.
+#pragma GCC unroll 16
+  for (int k = 0; k < kDepth; ++k) {
+    const Floats product = a[k / 8].significand[k % 8] * b[k].significand;
+    special += product;
+    halves[k % 2] += align(product, a[k / 8].exponent[k % 8] + b[k].exponent);
+  }
+  const Doubles unit = Doubles(__builtin_convertvector(top + (1023 - kSumBits), Longs) << 52);
+  const Doubles sum =
+      __builtin_convertvector(halves[0], Doubles) + __builtin_convertvector(halves[1], Doubles);
+  const Floats result = __builtin_convertvector(Doubles(Longs(sum * unit) & -(1ll << 29)), Floats);
+  return special - special == 0 ? result : special;
+}
+
+// Reads the operand that a descriptor names into values[k][M or N].
+void read_operand(uint64_t descriptor, bool transposed, int extent,
+                  uint16_t (&values)[kDepth][kMaxColumns], Flight& flight) {
+  constexpr uint32_t kSpans[] = {0, 128, 64, 32};
+  const auto field = [&](int bit) { return uint32_t(descriptor >> bit & 0x3fff) * kChunk; };
+  const uint32_t start = field(0), leading = field(16), stride = field(32);
+  const uint32_t span = kSpans[descriptor >> 62];
+  if (descriptor >> 49 & 7) fail("a wgmma descriptor's base offset is not emulated");
+  const auto chunk_at = [&](uint32_t offset) {
+    const uint32_t address = swizzled(start + offset, span);
+    const void* chunk = shared_pointer(self->block->rank << kRankShift | address);
+    if (!self->block->dynamic.holds(chunk, kChunk)) owner(chunk, kChunk);
+    begin_async_read(self->block->chunks[address / kChunk], address, "wgmma");
+    flight.chunks.push_back(address / kChunk);
+    return static_cast<const uint16_t*>(chunk);
+  };
+  if (transposed) {
+    for (int k = 0; k < kDepth; ++k) {
+      for (int i = 0; i < extent; i += 8) {
+        const uint32_t offset =
+            span ? 2 * i / span * leading + 2 * i % span + k / 8 * stride + k % 8 * span
+                 : i / 8 * stride + k / 8 * leading + k % 8 * kChunk;
+        memcpy(&values[k][i], chunk_at(offset), kChunk);
+      }
+    }
+    return;
+  }
+  for (int i = 0; i < extent; ++i) {
+    for (int k = 0; k < kDepth; k += 8) {
+      const uint16_t* chunk = chunk_at(
+          i / 8 * stride + (span ? i % 8 * span + 2 * k : i % 8 * kChunk + k / 8 * leading));
+      for (int j = 0; j < 8; ++j) values[k + j][i] = chunk[j];
+    }
+  }
+}
+
+// The first of the four threads that hold a row, and which of their two rows it is.
+int holder(int row) { return row / 16 * kLanes + row % 8 * 4; }
+int half_of(int row) { return row / 8 % 2; }
+
+// Calls visit(the pair of registers, the pair of sums) over eight columns of a product.
+void for_pairs(Flight& flight, int octet, auto visit) {
+  for (int row = 0; row < kRows; ++row)
+    for (int i = 0; i < 4; ++i)
+      visit(flight.registers[holder(row) + i] + 4 * octet + 2 * half_of(row),
+            &flight.sums[(octet * kRows + row) * 8 + 2 * i]);
+}
+
+// Takes eight columns of D from the registers, or from the unfinished product that has them.
+void take_sums(Warpgroup& group, Flight& flight, int octet) {
+  for (auto earlier = group.flights.rbegin(); earlier != group.flights.rend(); ++earlier) {
+    const size_t offset = flight.registers[0] + 4 * octet - earlier->registers[0];
+    if (offset >= size_t(earlier->columns / 2)) continue;
+    std::copy_n(&earlier->sums[offset / 4 * kRows * 8], kRows * 8, &flight.sums[octet * kRows * 8]);
+    earlier->superseded |= 1u << offset / 4;
+    return;
+  }
+  for_pairs(flight, octet, [](float* registers, float* sums) {
+    std::copy_n(registers, 2, sums);
+    std::fill_n(registers, 2, std::bit_cast<float>(kInFlight));
+  });
+}
+
+void issue(Warpgroup& group) {
+  const Product& product = *group.products[0];
+  Flight flight = {.columns = product.columns, .group = group.committed};
+  flight.sums.resize(kRows * product.columns);
+  flight.chunks.reserve(2 * (kRows + product.columns));
+  for (int i = 0; i < kWarpgroupThreads; ++i) {
+    const Product* other = group.products[i];
+    if (!other || other->a != product.a || other->b != product.b ||
+        other->columns != product.columns || other->accumulate != product.accumulate)
+      fail("the threads of a warpgroup disagree about a wgmma");
+    flight.registers[i] = other->d;
+  }
+
+  static uint16_t values[kDepth][kMaxColumns];
+  static Numbers a[kRows][kDepth / 8];
+  if (!product.a_registers) read_operand(product.a, product.a_transposed, kRows, values, flight);
+  for (int row = 0; row < kRows; ++row) {
+    uint16_t line[kDepth];
+    for (int k = 0; k < kDepth; ++k) {
+      const uint32_t* held = group.products[holder(row) + k % 8 / 2]->a_registers;
+      line[k] = held ? held[k / 8 * 2 + half_of(row)] >> k % 2 * 16 : values[k][row];
+    }
+    for (int k = 0; k < kDepth; k += 8) a[row][k / 8] = decode16(line + k, product.bfloat16);
+  }
+
+  read_operand(product.b, product.b_transposed, product.columns, values, flight);
+  for (int octet = 0; octet < product.columns / 8; ++octet) {
+    take_sums(group, flight, octet);
+    Numbers b[kDepth];
+    for (int k = 0; k < kDepth; ++k) b[k] = decode16(&values[k][8 * octet], product.bfloat16);
+    for (int row = 0; row < kRows; ++row) {
+      float* place = &flight.sums[(octet * kRows + row) * 8];
+      Floats sums = {};
+      if (product.accumulate) memcpy(&sums, place, sizeof sums);
+      sums = dot(a[row], b, sums);
+      memcpy(place, &sums, sizeof sums);
+    }
+  }
+  group.flights.push_back(std::move(flight));
+}
+
+void retire(Flight& flight) {
+  for (uint32_t chunk : flight.chunks) --self->block->chunks[chunk].readers;
+  for (int octet = 0; octet < flight.columns / 8; ++octet) {
+    if (flight.superseded >> octet & 1) continue;
+    for_pairs(flight, octet, [](float* registers, float* sums) {
+      for (int i = 0; i < 2; ++i) {
+        if (std::bit_cast<uint32_t>(registers[i]) != kInFlight)
+          fail("an accumulator was written before the wait for its wgmma");
+        registers[i] = sums[i];
+      }
+    });
+  }
+}
+
+// The last thread of the warpgroup to call does the work.
+void together(const Product* product, auto work) {
+  Warpgroup& group = self->block->warpgroups[self->index / kWarpgroupThreads];
+  group.products[self->index % kWarpgroupThreads] = product;
+  if (group.sleepers.size() + 1 < kWarpgroupThreads) {
+    group.sleepers.push_back(self);
+    return sleep("waiting for the rest of warpgroup %u", self->index / kWarpgroupThreads);
+  }
+  work(group);
+  wake(group.sleepers);
+}
+
+}  // namespace
+
+void wgmma(const Product& product) {
+  require_capability(9, "wgmma");
+  together(&product, [](Warpgroup& group) {
+    if (!group.products[0]) fail("the threads of a warpgroup disagree about a wgmma");
+    issue(group);
+  });
+}
+
+void wgmma_commit() {
+  // One thread counts for all: none can issue the next product before it does.
+  if (self->index % kWarpgroupThreads == 0)
+    ++self->block->warpgroups[self->index / kWarpgroupThreads].committed;
+}
+
+void wgmma_wait(int pending_groups) {
+  together(nullptr, [&](Warpgroup& group) {
+    sleep_until_idle();  // Whoever was told too early that a tile is free now overwrites it.
+    while (!group.flights.empty() &&
+           group.flights.front().group < group.committed - pending_groups) {
+      retire(group.flights.front());
+      group.flights.pop_front();
+    }
+  });
+}
+
+}  // namespace emulator

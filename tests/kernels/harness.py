@@ -1,0 +1,90 @@
+"""What kernel tests are written with: make a case, run its plans, and judge them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import settings
+
+from cudaops_cli import kernels, ops
+from cudaops_cli.arrays import numpy_dtype
+from cudaops_cli.ops import sizes
+from cudaops_cli.ops.declaration import Call
+from cudaops_cli.ops.tensors import Spec
+from cudaops_cli.reference import values
+from tests.kernels.accuracy import Answer
+
+DTYPES = ("float32", "float16", "bfloat16")
+FAMILIES = ("portable", "hopper")
+
+few_examples = settings(max_examples=15)  # Each example is a run of the emulator.
+
+
+class Case(NamedTuple):
+    """A call with its data. The arrays may be changed in place."""
+
+    call: Call
+    inputs: dict
+
+
+def case(op, shape, dtype="float32", *, kind="uniform", seed=0, wanted=None, **options):
+    """Seeded inputs for a SHAPE as `cudaops gen` takes it."""
+    call = sizes.from_shape(ops.find(op), shape, options, dtype, wanted)
+    return Case(call, values.generate(call, kind, seed))
+
+
+def case_of(op, inputs, *, wanted=None, **options):
+    """A case of the given arrays. Views stay views where the kernels read them in place."""
+    specs = {
+        name: Spec(x.shape, x.dtype.name, tuple(step // x.itemsize for step in x.strides))
+        for name, x in inputs.items()
+    }
+    call = ops.find(op).validate(specs, options, wanted)
+    arrays = {
+        name: inputs[name] if spec.strides else np.ascontiguousarray(inputs[name])
+        for name, spec in call.inputs.items()
+    }
+    return Case(call, arrays)
+
+
+def plans(gpu, case, family=None, variant=None):
+    """The case's plans of that family and variant, the fastest first. There must be one."""
+    offered = list(kernels.plans(case.call.problem, gpu.traits))
+    chosen = [x for x in offered if family in (None, x.family) and variant in (None, x.variant)]
+    assert chosen, f"there are only {[(x.family, x.variant) for x in offered]}"
+    return chosen
+
+
+def run(gpu, case, plan=None):
+    """Run a plan, by default the fastest. Gives `.outputs`, and `.ran`: the family that worked."""
+    outputs = {name: (x.shape, numpy_dtype(x.dtype)) for name, x in case.call.outputs.items()}
+    return gpu.run(plan or plans(gpu, case)[0], case.inputs, outputs)
+
+
+def check(gpu, case, family=None, variant=None, *, terms=None, baseline=None):
+    """Assert the accuracy rule on the fastest plan of the family, and return what `run` gave.
+
+    Where an output cancels to about zero, `terms[name]` is the size of its terms. `baseline[name]`
+    is another result of plain arithmetic, such as PyTorch's, whose error counts as NumPy's does.
+    """
+    plan = plans(gpu, case, family, variant)[0]
+    return _checked(gpu, case, plan, Answer(case.call, case.inputs, terms, baseline))
+
+
+def check_every_plan(gpu, case, family=None, *, terms=None, baseline=None):
+    """`check` on each plan. Returns what `run` gave, by variant."""
+    answer = Answer(case.call, case.inputs, terms, baseline)
+    return {plan.variant: _checked(gpu, case, plan, answer) for plan in plans(gpu, case, family)}
+
+
+def _checked(gpu, case, plan, answer):
+    outcome = run(gpu, case, plan)
+    answer.check(outcome.outputs, f"{plan.family} {plan.variant}:")
+    return outcome
+
+
+def check_same_bits(gpu, case, family=None, variant=None):
+    """Assert that two runs agree to the bit."""
+    plan = plans(gpu, case, family, variant)[0]
+    first, second = (run(gpu, case, plan).outputs for _ in range(2))
+    for name in first:
+        assert first[name].tobytes() == second[name].tobytes(), f"two runs differ in {name}"

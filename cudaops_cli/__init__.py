@@ -1,1 +1,317 @@
-"""Fast CUDA kernels with true float32 accuracy."""
+"""Fast CUDA kernels with true float32 accuracy.
+
+Every function takes NumPy arrays and returns NumPy arrays, or takes GPU arrays from PyTorch or CuPy
+and returns arrays of the same library without waiting for the GPU. Inputs are float32, float16 or
+bfloat16, and results have their type. All the operations share these keywords:
+
+    out      An array for the result, or a tuple of arrays for several results.
+    stream   The CUDA stream for GPU arrays; by default the current one of their library.
+    backend  Where NumPy arrays are computed: "cuda", "cpu", or "auto" for a GPU if one works.
+    kernel   "hopper" or "portable", to prefer that family of GPU kernels.
+    device   The number of the GPU for NumPy arrays.
+
+Bad input raises InputError, a ValueError. A fault of the machine raises MachineError, a
+RuntimeError.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from cudaops_cli.errors import InputError, MachineError, Notice
+from cudaops_cli.version import __version__
+
+if TYPE_CHECKING:
+    from cudaops_cli.judge.report import Report
+
+__all__ = [
+    "InputError",
+    "MachineError",
+    "Notice",
+    "Report",
+    "__version__",
+    "conv_bwd",
+    "conv_fwd",
+    "flash_attn",
+    "flash_attn_bwd",
+    "gelu_bwd",
+    "lse",
+    "maxpool",
+    "maxpool_bwd",
+    "softmax",
+    "verify",
+]
+
+_Backend = Literal["auto", "cuda", "cpu"]
+_Kernel = Literal["auto", "hopper", "portable"]
+_Sizes = int | Sequence[int]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Report":
+        from cudaops_cli.judge.report import Report
+
+        return Report
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+@cache
+def _apply() -> Callable[..., dict[str, Any]]:
+    """Import the back ends, and NumPy with them, only when the first call needs them."""
+    from cudaops_cli.api import apply
+
+    return apply
+
+
+def flash_attn(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    scale: float | None = None,
+    causal: bool = False,
+    causal_align: Literal["top-left", "bottom-right"] = "top-left",
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+    backend: _Backend = "auto",
+    kernel: _Kernel = "auto",
+    device: int | None = None,
+) -> Any:
+    """Attention: o [B,H,Nq,dv] from q [B,H,Nq,d], k [B,Hkv,Nk,d] and v [B,Hkv,Nk,dv].
+
+    H may be absent from all three. A score is scale * q.k, with 1/sqrt(d) as the default scale;
+    then softcap * tanh(score / softcap); then plus the mask, which broadcasts to [B,H,Nq,Nk] and
+    may be boolean, with True for a key that takes part. Query i sees key j if j <= i (causal) and
+    i - left <= j <= i + right (window; -1 is unbounded). "bottom-right" adds Nk - Nq to i in both.
+
+    With `return_lse`, the result is (o, lse), where lse [B,H,Nq] is float32 and a natural log.
+    """
+    inputs = {"q": q, "k": k, "v": v}
+    if mask is not None:
+        inputs["mask"] = mask
+    options = (scale, causal, causal_align, window, softcap)
+    wanted = ("o", "lse") if return_lse else ("o",)
+    got = _apply()("flash-attn", wanted, inputs, options, out, stream, (backend, kernel, device))
+    return (got["o"], got["lse"]) if return_lse else got["o"]
+
+
+def flash_attn_bwd(
+    q: Any,
+    k: Any,
+    v: Any,
+    do: Any,
+    o: Any = None,
+    lse: Any = None,
+    *,
+    mask: Any = None,
+    scale: float | None = None,
+    causal: bool = False,
+    causal_align: Literal["top-left", "bottom-right"] = "top-left",
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    out: Any = None,
+    stream: Any = None,
+    backend: _Backend = "auto",
+    kernel: _Kernel = "auto",
+    device: int | None = None,
+) -> tuple[Any, Any, Any]:
+    """The gradients (dq, dk, dv) of `flash_attn`, given the gradient `do` of its result.
+
+    Pass the forward pass's `o` and `lse` to save computing them again, and the same options.
+    """
+    inputs = {"q": q, "k": k, "v": v, "do": do}
+    for name, array in ("mask", mask), ("o", o), ("lse", lse):
+        if array is not None:
+            inputs[name] = array
+    options = (scale, causal, causal_align, window, softcap)
+    wanted = ("dq", "dk", "dv")
+    got = _apply()(
+        "flash-attn-bwd", wanted, inputs, options, out, stream, (backend, kernel, device)
+    )
+    return got["dq"], got["dk"], got["dv"]
+
+
+def conv_fwd(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: _Sizes = 1,
+    padding: _Sizes = 0,
+    dilation: _Sizes = 1,
+    groups: int = 1,
+    out: Any = None,
+    stream: Any = None,
+    backend: _Backend = "auto",
+    kernel: _Kernel = "auto",
+    device: int | None = None,
+) -> Any:
+    """Convolution, as PyTorch's conv2d: y [B,F,H',W'] from x [B,C,H,W] and w [F,C/groups,kh,kw].
+
+    Stride, padding and dilation take a number or (vertical, horizontal); padding also takes
+    (top, left, bottom, right).
+    """
+    inputs = {"x": x, "w": w} if bias is None else {"x": x, "w": w, "bias": bias}
+    options = (stride, padding, dilation, groups)
+    return _apply()("conv-fwd", ("y",), inputs, options, out, stream, (backend, kernel, device))[
+        "y"
+    ]
+
+
+def conv_bwd(
+    x: Any,
+    w: Any,
+    dy: Any,
+    *,
+    stride: _Sizes = 1,
+    padding: _Sizes = 0,
+    dilation: _Sizes = 1,
+    groups: int = 1,
+    only: str | Sequence[str] | None = None,
+    out: Any = None,
+    stream: Any = None,
+    backend: _Backend = "auto",
+    kernel: _Kernel = "auto",
+    device: int | None = None,
+) -> tuple[Any, Any, Any]:
+    """The gradients (dx, dw, dbias) of `conv_fwd`, given the gradient `dy` of its result.
+
+    `only` names the gradients to compute, as "dx" or ("dw", "dbias"); the others are None.
+    """
+    names = ("dx", "dw", "dbias") if only is None else only
+    wanted = tuple(map(str, names)) if isinstance(names, tuple | list | set) else (str(names),)
+    inputs = {"x": x, "w": w, "dy": dy}
+    options = (stride, padding, dilation, groups)
+    got = _apply()("conv-bwd", wanted, inputs, options, out, stream, (backend, kernel, device))
+    return got.get("dx"), got.get("dw"), got.get("dbias")
+
+
+def maxpool(
+    x: Any,
+    *,
+    size: _Sizes = 2,
+    stride: _Sizes | None = None,
+    padding: _Sizes = 0,
+    dilation: _Sizes = 1,
+    ceil_mode: bool = False,
+    out: Any = None,
+    stream: Any = None,
+    backend: _Backend = "auto",
+    kernel: _Kernel = "auto",
+    device: int | None = None,
+) -> Any:
+    """The maximum of each window of x [...,H,W]. The stride defaults to the size.
+
+    Sizes are given as for `conv_fwd`. Padding never wins, and a NaN always does.
+    """
+    options = (size, stride, padding, dilation, ceil_mode)
+    return _apply()("maxpool", ("y",), {"x": x}, options, out, stream, (backend, kernel, device))[
+        "y"
+    ]
+
+
+def maxpool_bwd(
+    x: Any,
+    dy: Any,
+    *,
+    size: _Sizes = 2,
+    stride: _Sizes | None = None,
+    padding: _Sizes = 0,
+    dilation: _Sizes = 1,
+    ceil_mode: bool = False,
+    out: Any = None,
+    stream: Any = None,
+    backend: _Backend = "auto",
+    kernel: _Kernel = "auto",
+    device: int | None = None,
+) -> Any:
+    """The gradient dx of `maxpool`: each window's first maximum, in row order, takes its dy."""
+    inputs = {"x": x, "dy": dy}
+    options = (size, stride, padding, dilation, ceil_mode)
+    got = _apply()("maxpool-bwd", ("dx",), inputs, options, out, stream, (backend, kernel, device))
+    return got["dx"]
+
+
+def gelu_bwd(
+    x: Any,
+    dy: Any,
+    *,
+    approximate: Literal["tanh", "none"] = "tanh",
+    out: Any = None,
+    stream: Any = None,
+    backend: _Backend = "auto",
+    kernel: _Kernel = "auto",
+    device: int | None = None,
+) -> Any:
+    """The gradient dx of GELU at x, in its tanh form or, with "none", its exact one."""
+    inputs = {"x": x, "dy": dy}
+    got = _apply()(
+        "gelu-bwd", ("dx",), inputs, (approximate,), out, stream, (backend, kernel, device)
+    )
+    return got["dx"]
+
+
+def softmax(
+    x: Any,
+    *,
+    scale: float = 1.0,
+    axis: int = -1,
+    out: Any = None,
+    stream: Any = None,
+    backend: _Backend = "auto",
+    kernel: _Kernel = "auto",
+    device: int | None = None,
+) -> Any:
+    """The softmax of scale * x along an axis. A row of nothing but -inf gives NaN."""
+    options = (scale, axis)
+    return _apply()("softmax", ("y",), {"x": x}, options, out, stream, (backend, kernel, device))[
+        "y"
+    ]
+
+
+def lse(
+    md: Any,
+    *,
+    base: Literal[2, "2", "e"] = 2,
+    out: Any = None,
+    stream: Any = None,
+    backend: _Backend = "auto",
+    kernel: _Kernel = "auto",
+    device: int | None = None,
+) -> Any:
+    """The float32 log-sum-exp of rows, from md [...,2]: a row's maximum m and sum s of exp(x - m).
+
+    That is log2(e) * m + log2(s), or m + ln(s) in base "e".
+    """
+    got = _apply()("lse", ("lse",), {"md": md}, (base,), out, stream, (backend, kernel, device))
+    return got["lse"]
+
+
+def verify(
+    op: str,
+    inputs: Any,
+    got: Any,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    precision: str | None = None,
+    backend: _Backend = "auto",
+    device: int | None = None,
+    **options: Any,
+) -> "Report":
+    """Judge anyone's result from the inputs alone: `report.ok` passes it, `str(report)` explains.
+
+    `op` is a name such as "flash-attn", and `options` are its function's keywords. `inputs` and
+    `got` are each one array, a tuple in the function's order, or a dictionary by name. The bound
+    on each element's error comes from the data. `precision` ("tf32", "float16" or "bfloat16")
+    widens it for such arithmetic, and `atol` and `rtol` replace it.
+    """
+    from cudaops_cli.api import checking
+
+    return checking.verify(
+        op, inputs, got, (atol, rtol, precision), (backend, "auto", device), options
+    )

@@ -4,8 +4,8 @@ from cudaops_cli.errors import InputError
 
 ELEMENTS = 2**40  # In one tensor.
 COUNT = 2**31 - 1  # Heads of all batch entries, images, planes, or the weights of a convolution.
-LENGTH = 2**30  # Queries, keys, the width of a softmax, or the pixels of one plane.
-DEPTH = 1024  # Channels of one attention head.
+LENGTH = 10**9  # Queries, keys, the width of a softmax, or the pixels of one plane.
+DEPTH = 256  # Channels of one attention head.
 WINDOW = 2**20  # A window's size, stride, dilation or padding.
 
 LARGEST_FLOAT = (2 - 2.0**-23) * 2.0**127

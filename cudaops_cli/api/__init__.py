@@ -1,0 +1,16 @@
+"""Private. What stands behind the public functions: from a caller's arrays to a back end."""
+
+from typing import Any
+
+from cudaops_cli.api import on_device, on_host
+from cudaops_cli.api.request import Request
+from cudaops_cli.gpu.arrays import on_gpu
+
+
+def apply(*arguments: Any) -> dict[str, Any]:
+    """The wanted outputs by name, computed where the inputs live. Takes a Request's fields."""
+    request = Request._make(arguments)
+    for array in request.inputs.values():
+        if on_gpu(array):
+            return on_device.apply(request)
+    return on_host.apply(request)

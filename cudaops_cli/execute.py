@@ -1,0 +1,69 @@
+"""Private. Running a validated call on NumPy arrays, on the GPU or on the CPU."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from cudaops_cli import kernels, reference
+from cudaops_cli.arrays import Array, numpy_dtype, rounded
+from cudaops_cli.errors import MachineError
+from cudaops_cli.gpu import device as devices
+from cudaops_cli.ops.declaration import Call
+from cudaops_cli.ops.placement import Placement
+
+CPU_KERNEL = "numpy"
+
+
+class Result(NamedTuple):
+    """The outputs of a call, and what computed them."""
+
+    outputs: dict[str, Array]
+    backend: str  # cuda or cpu.
+    kernel: str  # hopper, portable, hopper+portable or numpy.
+    reason: str | None = None  # Why `auto` used the CPU, and the fix, in one line.
+
+
+def select(backend: str, device: int | None) -> tuple[devices.Device | None, str | None]:
+    """The GPU to use, or None for the CPU, with the reason if `auto` found no GPU to use."""
+    if backend == "cpu":
+        return None, None
+    try:
+        return devices.get(device or 0), None
+    except MachineError as error:
+        if backend == "cuda":
+            raise
+        return None, str(error)
+
+
+def run(
+    call: Call,
+    inputs: Mapping[str, Array],
+    backend: str = "auto",
+    kernel: str = "auto",
+    device: int | None = None,
+) -> Result:
+    """Compute the call's outputs in their own types, and wait for them."""
+    place = Placement.parse(backend, kernel, device)
+    gpu, reason = select(place.backend, place.device)
+    try:
+        if gpu is None:
+            return Result(_on_cpu(call, inputs), "cpu", CPU_KERNEL, reason)
+        arrays = {
+            name: inputs[name]
+            if spec.strides
+            else np.asarray(inputs[name], numpy_dtype(spec.dtype), order="C")
+            for name, spec in call.inputs.items()
+        }
+        wanted = {name: (x.shape, numpy_dtype(x.dtype)) for name, x in call.outputs.items()}
+        outputs, ran = gpu.run(
+            kernels.choose(call.problem, gpu.traits, place.kernel), arrays, wanted
+        )
+    except MemoryError as error:
+        raise MachineError(f"{call.op.name} ran out of memory: {error}") from error
+    return Result(outputs, "cuda", ran)
+
+
+def _on_cpu(call: Call, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    results = reference.compute(call, inputs, np.float32)
+    return {name: rounded(results[name], spec.dtype) for name, spec in call.outputs.items()}

@@ -1,0 +1,71 @@
+// Softmax over scores that arrive a tile at a time, in wgmma's accumulator layout: a thread holds
+// parts of two rows, and the four lanes of a quad hold a row between them.
+#pragma once
+
+#include <float.h>
+
+#include "common/reduce.cuh"
+#include "common/split.cuh"
+#include "ptx/math.cuh"
+
+constexpr int kQuad = 4;
+
+// Which of the thread's two rows, and how far right of its first column, element i lies.
+__host__ __device__ constexpr int row_of(int i) { return i / 2 % 2; }
+__host__ __device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+// A row's weights are 2^(score + offset), for scores in base 2. The offset holds the largest weight
+// at 2^kSplitTop, where float16 has the most range below it.
+struct alignas(8) RowState {
+  float offset = FLT_MAX;  // Finite, so that a score of -inf gives a weight of 0 and not NaN.
+  float sum = 0;
+
+  __device__ __forceinline__ float log_sum_exp() const {
+    return kLn2 * (log2f(sum / (1 << kSplitTop)) + (kSplitTop - offset));
+  }
+
+  // A row that saw no key has a sum of 0, and its output is 0.
+  __device__ __forceinline__ float normalizer() const { return sum > 0 ? 1 / sum : 0; }
+};
+
+struct OnlineSoftmax {
+  RowState rows[2];  // Until finish(), each sum covers this thread's columns only.
+
+  // Turns s into weights, where s * gain is the score and gain > 0. What was summed under the
+  // earlier weights must then be multiplied by `decay`.
+  template <int kCount>
+  __device__ __forceinline__ void update(float (&s)[kCount], const float (&gain)[2], float (&decay)[2]) {
+    // Two chains a row, to halve the latency.
+    float top[4] = {s[0], s[1], s[2], s[3]};
+#ifdef INTMAX
+#pragma unroll
+    for (int i = 4; i < kCount; i += 4) {
+      for (int r = 0; r < 2; ++r) { float& t = top[2 * r + i / 4 % 2]; t = bit_cast<float>(__vimax3_s32(bit_cast<int>(t), bit_cast<int>(s[i + 2 * r]), bit_cast<int>(s[i + 2 * r + 1]))); }
+    }
+#else
+#pragma unroll
+    for (int i = 4; i < kCount; ++i) top[i % 4] = fmaxf(top[i % 4], s[i]);
+#endif
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float largest = lanes_max<kQuad>(fmaxf(top[2 * r], top[2 * r + 1]));
+      const float offset = fminf(rows[r].offset, fmaf(largest, -gain[r], kSplitTop));
+      decay[r] = ptx::exp2(offset - rows[r].offset);
+      rows[r].offset = offset;
+    }
+    float sum[2];  // Apart from the running sum, which would swallow the low bits of each weight.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int r = row_of(i);
+      s[i] = ptx::exp2(fmaf(s[i], gain[r], rows[r].offset));
+      sum[r] = column_of(i) == 0 ? s[i] : sum[r] + s[i];
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) rows[r].sum = fmaf(rows[r].sum, decay[r], sum[r]);
+  }
+
+  __device__ __forceinline__ void finish() {
+#pragma unroll
+    for (RowState& row : rows) row.sum = lanes_sum<kQuad>(row.sum);
+  }
+};

@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import click
 
-from cudaops_cli.ops import OPERATIONS, find
-from cudaops_cli.ops.declaration import Operation, listed
+from cudaops_cli.errors import InputError
+from cudaops_cli.judge.rule import PRECISIONS
+from cudaops_cli.ops import OPERATIONS, find, placement
+from cudaops_cli.ops.declaration import DTYPES, Operation, listed
 from cudaops_cli.ops.options import Option
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
@@ -45,25 +48,26 @@ class Command(click.Command):
 
     def operation(self, ctx: click.Context) -> Operation | None:
         """The operation on this command line, if there is one."""
-        op: Operation | None = ctx.meta.get("operation")
-        return op
+        return ctx.meta.get("operation") if self.takes_op else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if self.takes_op:
             # Which flags exist depends on OP, so it has to be found before anything is parsed.
-            words = (word.removeprefix("--op=").replace("_", "-") for word in args)
+            words = (
+                word.removeprefix("--op=").replace("_", "-") for word in [self.name or "", *args]
+            )
             ctx.meta["operation"] = next((OPERATIONS[w] for w in words if w in OPERATIONS), None)
             ctx.params["options"] = {}
         return super().parse_args(ctx, args)
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         op = self.operation(ctx)
-        flags = ctx.meta.setdefault("flags", [_flag(option) for option in op.options] if op else [])
-        return [*flags, *super().get_params(ctx)]
+        return [*map(_flag, op.options if op else ()), *super().get_params(ctx)]
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         op = self.operation(ctx)
-        layout = [self.layout, layout_of(op) if op else ANY_LAYOUT if self.takes_op else ""]
+        general = f"{FORMATS}\n{ANY_LAYOUT}" if self.takes_op else ""
+        layout = [self.layout, layout_of(op) if op else general]
         sections = {"Files": "\n\n".join(filter(None, layout)), "Example": self.example}
         for title, text in sections.items():
             if text:
@@ -79,8 +83,9 @@ def layout_of(op: Operation) -> str:
         for side, tensors in (("IN", op.inputs), ("OUT", op.outputs))
     )
     return (
-        f"Raw, little-endian (- is standard input or output):\n{_indented(op.raw.text)}\n"
-        f"Named (.npz or .safetensors, or .npy for one tensor):\n{_indented(named)}"
+        f"Named (.npz or .safetensors, or .npy for one tensor):\n{_indented(named)}\n"
+        "Raw (any other name, or - for standard input or output), little-endian:\n"
+        + _indented(op.raw.text)
     )
 
 
@@ -88,20 +93,31 @@ def _indented(text: str) -> str:
     return "\n".join(f"  {line}" for line in text.splitlines())
 
 
-def _flag(option: Option) -> click.Option:
-    def store(ctx: click.Context, _: click.Parameter, value: Any) -> None:
-        if value not in (None, False) and not ctx.resilient_parsing:
-            ctx.params["options"][option.name] = option.parse(value)
+def _look(option: Option) -> dict[str, Any]:
+    """How click shows and completes a declared option."""
+    if option.metavar is None:
+        return {"is_flag": True, "help": option.help}
+    kind = click.Choice(option.choices) if option.choices else None
+    return {"type": kind, "metavar": option.metavar, "help": option.help}
 
-    return click.Option(
-        [option.flag],
-        type=click.Choice(option.choices) if option.choices else None,
-        is_flag=option.metavar is None or None,
-        metavar=None if option.choices else option.metavar,
-        help=option.help,
-        expose_value=False,
-        callback=store,
-    )
+
+def _parser(option: Option) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    def parse(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        try:
+            return option.parse(value)
+        except InputError as error:
+            raise click.UsageError(f"--{error}", ctx) from None
+
+    return parse
+
+
+@cache  # click tells parameters apart by identity.
+def _flag(option: Option) -> click.Option:
+    def store(ctx: click.Context, parameter: click.Parameter, value: Any) -> None:
+        if value not in (None, False):
+            ctx.params["options"][option.name] = _parser(option)(ctx, parameter, value)
+
+    return click.Option([option.flag], expose_value=False, callback=store, **_look(option))
 
 
 class _OperationName(click.Choice[str]):
@@ -109,7 +125,10 @@ class _OperationName(click.Choice[str]):
         super().__init__(tuple(OPERATIONS))
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return value if isinstance(value, Operation) else find(value)
+        try:
+            return value if isinstance(value, Operation) else find(value)
+        except InputError as error:
+            self.fail(str(error), param, ctx)
 
 
 # The type of an argument or option that names an operation; the callback gets the Operation.
@@ -131,24 +150,13 @@ op_argument = click.argument("op", type=OPERATION, metavar="OP")
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object on standard output."
 )
-backend_option = click.option(
-    "--backend",
-    type=click.Choice(["auto", "cuda", "cpu"]),
-    default="auto",
-    help="Where to compute. The default, auto, takes the GPU if one is usable.",
-)
-kernel_option = click.option(
-    "--kernel",
-    type=click.Choice(["auto", "hopper", "portable"]),
-    default="auto",
-    help="The family of GPU kernels. Work that does not suit hopper goes to portable.",
-)
-device_option = click.option(
-    "--device", type=click.IntRange(0, 2**15), metavar="N", help="The GPU to use (default 0)."
+backend_option, kernel_option, device_option = (
+    click.option(option.flag, default=option.default, callback=_parser(option), **_look(option))
+    for option in placement.OPTIONS
 )
 dtype_option = click.option(
     "--dtype",
-    type=click.Choice(["float32", "float16", "bfloat16"]),
+    type=click.Choice(DTYPES),
     default="float32",
     help="The tensors' type (default float32).",
 )
@@ -160,7 +168,7 @@ rule_options = together(
     tolerance_options,
     click.option(
         "--precision",
-        type=click.Choice(["float32", "tf32", "float16", "bfloat16"]),
+        type=click.Choice(PRECISIONS),
         help="Widen the error bound to suit this arithmetic.",
     ),
 )

@@ -40,7 +40,8 @@ class Group(click.Group, Command):
         from difflib import get_close_matches
 
         guess = get_close_matches(cmd_name, self.list_commands(ctx), 1)
-        ctx.fail(f"No such command {cmd_name!r}." + "".join(f" Did you mean {x}?" for x in guess))
+        hint = "".join(f" Did you mean {name}?" for name in guess)
+        raise click.UsageError(f"No such command {cmd_name!r}.{hint}", ctx)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in (("Operations", tuple(OPERATIONS)), ("Tools", TOOLS)):

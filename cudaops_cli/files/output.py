@@ -76,6 +76,13 @@ def write_bytes(path: FileName, content: bytes, *, inputs: Iterable[FileName] = 
         output.file.write(content)
 
 
+def same_target(first: FileName, second: FileName) -> bool:
+    """Whether two outputs would land in one place, other than the null device."""
+    if is_standard_output(first) and is_standard_output(second):
+        return True
+    return os.path.realpath(first) == os.path.realpath(second) != os.devnull
+
+
 def is_standard_output(path: FileName) -> bool:
     """Whether what is printed would end up inside this file."""
     if path == STANDARD_STREAM:

@@ -98,18 +98,6 @@ def outputs_in(op: Operation, path: FileName) -> tuple[str, ...]:
     return tuple(tensor.name for tensor in op.outputs)
 
 
-def batches(call: Call, budget: int) -> Iterator[range | None]:
-    """Cut the batch into ranges of about `budget` bytes each. None is a call that cannot be cut."""
-    if call.batch is None:
-        yield None
-        return
-    specs = (*call.inputs.items(), *call.outputs.items())
-    total = sum(spec.nbytes for name, spec in specs if call.op.tensor(name).batched)
-    step = max(1, budget * call.batch // total)
-    for start in range(0, call.batch, step):
-        yield range(start, min(start + step, call.batch))
-
-
 class Writer:
     """Takes tensors whole or a range of batch entries at a time, in any order."""
 
@@ -162,10 +150,12 @@ class Writer:
             yield self._arrays
 
     def finish(self) -> None:
-        if not self.layout:
+        """Complete the draft, once everything has been written."""
+        if not self.layout and self._arrays:
             from cudaops_cli.files import named
 
             named.write(self.file, self._kind, {name: self._arrays[name] for name in self._specs})
+            self._arrays = {}
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The two ways in which a call can fail, and the notices of one that goes on."""
 
+import sys
 import warnings
 
 
@@ -16,5 +17,8 @@ class Notice(UserWarning):
 
 
 def notice(message: str) -> None:
-    """Issue a Notice."""
-    warnings.warn(message, Notice, stacklevel=2)
+    """Issue a Notice, on behalf of the code that called the package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("cudaops_cli"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, Notice, stacklevel=level)

@@ -63,6 +63,10 @@ def _apply() -> Callable[..., dict[str, Any]]:
     return apply
 
 
+def _names(only: object) -> tuple[str, ...]:
+    return tuple(map(str, only)) if isinstance(only, tuple | list | set) else (str(only),)
+
+
 def flash_attn(
     q: Any,
     k: Any,
@@ -182,8 +186,7 @@ def conv_bwd(
 
     `only` names the gradients to compute, as "dx" or ("dw", "dbias"); the others are None.
     """
-    names = ("dx", "dw", "dbias") if only is None else only
-    wanted = tuple(map(str, names)) if isinstance(names, tuple | list | set) else (str(names),)
+    wanted = _names(only) if only is not None else ("dx", "dw", "dbias")
     inputs = {"x": x, "w": w, "dy": dy}
     options = (stride, padding, dilation, groups)
     got = _apply()("conv-bwd", wanted, inputs, options, out, stream, (backend, kernel, device))
@@ -312,6 +315,8 @@ def verify(
     """
     from cudaops_cli.api import checking
 
+    options.pop("return_lse", None)  # What there is to judge shows in `got`.
+    wanted = None if (only := options.pop("only", None)) is None else _names(only)
     return checking.verify(
-        op, inputs, got, (atol, rtol, precision), (backend, "auto", device), options
+        op, wanted, inputs, got, (atol, rtol, precision), (backend, "auto", device), options
     )

@@ -17,6 +17,7 @@ from cudaops_cli.ops.placement import Placement
 
 def verify(
     name: str,
+    wanted: tuple[str, ...] | None,
     inputs: Any,
     got: Any,
     rule: tuple[Any, ...],
@@ -27,12 +28,12 @@ def verify(
     op, place = ops.find(name), Placement.parse(*placement)
     given = {"mask": options.pop("mask", None)} | _named_inputs(op, inputs)
     arrays = {key: as_input(key, array) for key, array in given.items() if array is not None}
-    outputs = tuple(tensor.name for tensor in op.outputs)
+    call = op.validate({key: spec_of(array) for key, array in arrays.items()}, options, wanted)
+    outputs = tuple(call.outputs)
     results = {key: as_array(key, x) for key, x in by_name("got", got, op.name, outputs).items()}
     if not results or not results.keys() <= set(outputs):
         found = ", ".join(map(str, results)) or "nothing"
         raise InputError(f"got must hold some of {', '.join(outputs)}; found {found}")
-    call = op.validate({key: spec_of(array) for key, array in arrays.items()}, options)
     return verdict.verify(
         call, arrays, results, rule=Rule(*rule), backend=place.backend, device=place.device
     )

@@ -41,17 +41,18 @@ class Request(NamedTuple):
 
 def by_name(what: str, arrays: Any, op: str, wanted: tuple[str, ...]) -> dict[str, Any]:
     """Name results given as one array, a mapping, or a tuple like the one the function returns."""
+    every = [tensor.name for tensor in OPERATIONS[op].outputs]
+    chosen = [name for name in every if name in wanted]
     if isinstance(arrays, Mapping):
         pairs = list(arrays.items())
     elif isinstance(arrays, tuple | list):
-        every = [tensor.name for tensor in OPERATIONS[op].outputs]
         if len(arrays) > len(every):
             raise InputError(
                 f"{what} holds {len(arrays)} arrays, but {op} gives {', '.join(every)}"
             )
-        pairs = list(zip(wanted if len(arrays) <= len(wanted) else every, arrays, strict=False))
+        pairs = list(zip(chosen if len(arrays) <= len(chosen) else every, arrays, strict=False))
     else:
-        pairs = [(wanted[0], arrays)]
+        pairs = list(zip(chosen, [arrays], strict=False))
     return {name: array for name, array in pairs if array is not None}
 
 

@@ -1,0 +1,90 @@
+"""Private. For each operation, the float64 answer and how far honest arithmetic may be from it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cudaops_cli.errors import MachineError
+from cudaops_cli.judge.blocks import Tensors, shape_of
+from cudaops_cli.judge.bounds import attention, rowwise, windows
+from cudaops_cli.judge.bounds.model import Arithmetic, Expected
+from cudaops_cli.judge.pieces import Budget, Piece, cut
+from cudaops_cli.ops import problems
+from cudaops_cli.ops.declaration import Call
+
+if TYPE_CHECKING:
+    from cudaops_cli.gpu.device import Device
+
+Expectations = dict[str, Expected]
+
+_ON_CPU: dict[type, Callable[[Piece[Any], Arithmetic], Expectations]] = {
+    problems.AttentionBackward: attention.backward,
+    problems.Convolution: windows.convolution,
+    problems.ConvolutionBackward: windows.convolution_backward,
+    problems.Pooling: windows.pooling,
+    problems.PoolingBackward: windows.pooling_backward,
+    problems.GeluBackward: rowwise.gelu_backward,
+    problems.Softmax: rowwise.softmax,
+    problems.LogSumExp: rowwise.log_sum_exp,
+}
+_GPU_SCORES = 2**23  # With fewer scores, the CPU is done before a GPU has started.
+_GPU_BUDGET = Budget(elements=2**21, scores=2**29)
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """Knows the right answers of one call."""
+
+    call: Call
+    inputs: Tensors
+    arithmetic: Arithmetic
+    device: "Device | None" = None
+    roundings: int = 1  # Two, when results are held against an answer that was itself rounded.
+
+    def pieces(self, budget: Budget | None = None) -> Iterator[Piece[Any]]:
+        """The call in pieces of a size that suits the hardware."""
+        return cut(self.call, self.inputs, budget or (_GPU_BUDGET if self.device else Budget()))
+
+    def solve(self, piece: Piece[Any]) -> Expectations:
+        """What the piece should give before its last rounding, in the reference's shapes."""
+        if isinstance(piece.problem, problems.Attention):
+            return attention.forward(piece, self.arithmetic, self.device)
+        return _ON_CPU[type(piece.problem)](piece, self.arithmetic)
+
+    def expect(self, piece: Piece[Any]) -> Expectations:
+        """What the piece should give, in the shapes of the blocks that it writes."""
+        return self.finish(piece, self.solve(piece))
+
+    def finish(self, piece: Piece[Any], found: Expectations) -> Expectations:
+        """Take what `solve` gives to what `expect` gives."""
+        results = {}
+        for name in piece.writes.keys() & found.keys():
+            block, spec = piece.writes[name], self.call.outputs[name]
+            expected = self.arithmetic.rounded(found[name], spec.dtype, self.roundings)
+            shape = shape_of(block, spec.shape) or (1,)
+            *fields, limit = expected
+            value, noise, drift, tainted = (
+                np.broadcast_to(x, expected.value.shape).reshape(shape) for x in fields
+            )
+            results[name] = Expected(value, noise, drift, tainted, float(limit))
+        return results
+
+
+def gpu_for(call: Call, backend: str, index: int | None) -> "Device | None":
+    """The GPU that should compute the call's float64 answer, if any should."""
+    problem = call.problem
+    if backend == "cpu" or not isinstance(problem, problems.Attention):
+        return None
+    scores = problem.batch * problem.heads * problem.queries * problem.keys
+    if backend == "auto" and scores < _GPU_SCORES:
+        return None
+    from cudaops_cli.gpu import device
+
+    try:
+        return device.get(index or 0)
+    except MachineError:
+        if backend == "cuda":
+            raise
+        return None

@@ -1,0 +1,103 @@
+"""Sums over each attention row's keys, from which its answer and its error bound follow.
+
+cuda_src/judge/attention_moments.cu computes the same sums on a GPU.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from cudaops_cli.gpu.plan import Argument, Kernel, Launch, Plan, Pointer, ceil_div
+from cudaops_cli.judge.blocks import Floats
+from cudaops_cli.judge.bounds.model import absorbed
+from cudaops_cli.judge.bounds.scores import Operands, Scores
+from cudaops_cli.ops.tensors import Spec
+
+if TYPE_CHECKING:
+    from cudaops_cli.gpu.device import Device
+
+KERNEL = Kernel("judge/attention_moments.cu", "attention_moments")
+
+_ROWS, _CHANNELS, _THREADS = 32, 64, 256  # The work of one block of the kernel.
+_LINEAR = 0.02**2  # Up to this variance, exp is as good as linear in a score's error.
+_COUNTED = 2.0**-40
+
+
+class Moments(NamedTuple):
+    """With p a key's weight and `sway` the variance of p, the sums over the keys of:"""
+
+    value: Floats  # p v
+    squares: Floats  # (p v)^2
+    shaken: Floats  # sway v^2
+    # The rest have one value for each row.
+    lse: Floats
+    sway: Floats
+    spread: Floats  # p times the variance of the score
+    lost: Floats  # What a float32 sum of p may drop.
+    terms: Floats  # 1, where p is large enough to matter.
+
+
+def weights(scores: Scores) -> tuple[Floats, Floats]:
+    """Each key's weight, and each row's log-sum-exp."""
+    top = scores.value.max(axis=-1, keepdims=True)
+    top[top == -np.inf] = 0
+    p = np.exp(scores.value - top)
+    total = p.sum(axis=-1, keepdims=True)
+    p /= np.where(total == 0, 1, total)
+    return p, top + np.log(total)
+
+
+def of_block(scores: Scores, p: Floats, lse: Floats, v: Floats, v_squares: Floats) -> Moments:
+    """The moments of a block of rows."""
+    reach = p
+    if (wild := scores.variance > _LINEAR).any():
+        # A key far behind the first can still overtake it, if the scores are that uncertain.
+        lifted = np.minimum(scores.value - lse + 4 * np.sqrt(scores.variance), 0)
+        reach = np.where(wild, np.exp(lifted), p)
+    # A weight near 1 hardly moves, since its error is in the divisor too.
+    sway = np.square(np.minimum(reach, 1 - p)) * np.minimum(scores.variance, 1)
+    return Moments(
+        value=p @ v,
+        squares=(p * p) @ v_squares,
+        shaken=sway @ v_squares,
+        lse=lse,
+        sway=sway.sum(axis=-1, keepdims=True),
+        spread=np.vecdot(p, scores.variance)[..., None],
+        lost=absorbed(p),
+        terms=np.count_nonzero(p > _COUNTED, axis=-1, keepdims=True).astype(np.float64),
+    )
+
+
+def on_cpu(operands: Operands, v: Floats) -> Moments:
+    """The moments of a piece, with `v` for its values."""
+    v_squares = operands.arithmetic.square(v)
+    parts = [of_block(x, *weights(x), v, v_squares) for _, x in operands.row_blocks()]
+    return Moments(*(np.concatenate(field, axis=-2) for field in zip(*parts, strict=True)))
+
+
+def on_gpu(operands: Operands, v: Floats, device: "Device") -> Moments:
+    """The same, from the GPU. Every input holds float32 values, so it travels in that type."""
+    problem, mask = operands.problem, operands.mask
+    wide = {"q": operands.q, "k": operands.k, "v": v} | ({} if mask is None else {"mask": mask})
+    inputs = {name: array.astype(np.float32, order="C") for name, array in wide.items()}
+    steps = [0] * 4
+    if mask is not None:
+        shape = (len(mask), mask.shape[1] * mask.shape[2], *mask.shape[3:])
+        steps = [x * (size > 1) for x, size in zip(Spec(shape, "").steps, shape, strict=True)]
+    sizes = (problem.heads, problem.kv_heads, problem.queries, problem.keys, problem.depth)
+    sizes_and_band = (*sizes, problem.value_depth, problem.lowest, problem.highest)
+    small = float(operands.arithmetic.square(np.array([2.0**-149]))[0])
+    numbers = (problem.scale, problem.softcap or 0, *operands.rates, small)
+    arguments: tuple[Argument, ...] = (
+        *map(Pointer, ("q", "k", "v", None if mask is None else "mask", "channels", "rows")),
+        (*np.array([*sizes_and_band, *steps], np.int64), *np.array(numbers, np.float64)),
+    )
+    blocks = problem.batch * problem.heads * ceil_div(problem.queries, _ROWS)
+    launch = Launch(KERNEL, (blocks, ceil_div(problem.value_depth, _CHANNELS)), _THREADS, arguments)
+    rows = operands.q.shape[:-1]
+    outputs = {
+        "channels": ((3, *rows, problem.value_depth), np.float64),
+        "rows": ((5, *rows, 1), np.float64),
+    }
+    results = device.run(Plan("portable", "float64", (launch,)), inputs, outputs).outputs
+    return Moments(*results["channels"], *results["rows"])

@@ -32,6 +32,11 @@ def pytest_addoption(parser):
         help="where kernels run (auto: on the GPU if there is one)",
     )
     parser.addoption("--large", action="store_true", help="also run the tests marked large")
+    parser.addoption(
+        "--every-kernel",
+        action="store_true",
+        help="have nvcc compile every combination of macros, and not a sample",
+    )
 
 
 def pytest_configure(config):

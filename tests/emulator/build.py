@@ -21,7 +21,7 @@ _FLAGS = [
 ]
 _KERNEL_FLAGS = [
     *_FLAGS,
-    *("-O1", "-g1", "-fno-math-errno", "-fno-gnu-unique", "-fwrapv"),
+    *("-O1", "-gdwarf-4", "-g1", "-fno-math-errno", "-fno-gnu-unique", "-fwrapv"),
     *("-fexpensive-optimizations", "-ffp-contract=fast"),  # nvcc fuses a * b + c too.
     # For the calls that they insert, which machine/memory.cpp answers.
     *("-fsanitize=thread,alignment", "-fno-sanitize-recover=alignment"),

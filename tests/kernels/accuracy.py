@@ -4,9 +4,11 @@ import numpy as np
 
 from cudaops_cli import reference
 from cudaops_cli.arrays import rounded
+from tests.kernels import plain_attention
 
 FLOOR = 1e-6
 POOLED_VALUES = 1000  # Entries with fewer values are judged together.
+MOST_SCORES = 2**26  # plain_attention holds them all at once.
 
 
 class Answer:
@@ -16,6 +18,8 @@ class Answer:
         self.call, self.terms = call, terms or {}
         self.exact = reference.compute(call, inputs)
         self.baselines = [reference.compute(call, inputs, np.float32), baseline or {}]
+        if "q" in inputs and inputs["q"][..., 0].size * inputs["k"].shape[-2] <= MOST_SCORES:
+            self.baselines.append(plain_attention.results(call, inputs))
 
     def check(self, outputs, label=""):
         """Assert that each output has at most twice the error of plain arithmetic in its type."""

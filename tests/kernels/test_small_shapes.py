@@ -1,0 +1,51 @@
+"""Every plan of every operation on a few small, ragged shapes.
+
+scripts/gpu_check.py runs `test_every_plan` under compute-sanitizer, so between them the shapes must
+reach every kernel.
+"""
+
+import pytest
+
+from cudaops_cli.gpu.compiler import SOURCES
+from tests.kernels.harness import case, check, check_every_plan, plans
+
+ATTENTION = [("B=1,H=2,Hkv=1,N=200,d=64", {"causal": True})]
+CONVOLUTION = [("2,12,12,64,64,3", {"padding": 1}), ("1,9,11,3,5,3", {"stride": 2})]
+POOLING = [("3,13,18", {"size": 3, "stride": 2, "padding": 1})]
+SHAPES = {
+    "flash-attn": [*ATTENTION, ("B=1,Nq=3,Nk=1100,d=64", {})],
+    "flash-attn-bwd": ATTENTION,
+    "conv-fwd": CONVOLUTION,
+    "conv-bwd": CONVOLUTION,
+    "maxpool": POOLING,
+    "maxpool-bwd": POOLING,
+    "gelu-bwd": [("3,7,101", {})],
+    "softmax": [*((f"1,3,{n}", {}) for n in (33, 2051, 20001)), ("2,300,5", {"axis": 1})],
+    "lse": [("3,101,2", {})],
+}
+CASES = [(op, shape, options) for op, shapes in SHAPES.items() for shape, options in shapes]
+each_case = pytest.mark.parametrize(
+    ("op", "shape", "options"), CASES, ids=[f"{op}:{shape}" for op, shape, _ in CASES]
+)
+
+
+@each_case
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_plan(gpu, op, shape, options, dtype):
+    check_every_plan(gpu, case(op, shape, dtype, **options))
+
+
+@each_case
+def test_card_without_hopper_instructions(old_gpu, op, shape, options):
+    assert check(old_gpu, case(op, shape, **options)).ran == "portable"
+
+
+def test_the_shapes_reach_every_kernel(emulated_gpu):
+    reached = {
+        SOURCES / launch.kernel.source
+        for op, shape, options in CASES
+        for plan in plans(emulated_gpu, case(op, shape, **options))
+        for launch in plan.launches
+    }
+    folders = {path.parent for path in reached}
+    assert reached == {path for folder in folders for path in folder.glob("*.cu")}

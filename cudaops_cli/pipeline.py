@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudaops_cli import execute, head_start
+from cudaops_cli.arrays import rounded
 from cudaops_cli.errors import InputError, notice
 from cudaops_cli.files import FileName, output, tensors
 from cudaops_cli.files.memory import check_fits
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 Progress = Callable[[int, int], object]
 
 HOST_BATCH_BYTES = 8 << 20
+GEN_BATCH_BYTES = 64 << 20  # Enough work for the judge to find the GPU worth using.
 GPU_BATCH_BYTES = 256 << 20  # For what is not streamed: each batch allocates, and waits, anew.
 
 
@@ -106,25 +108,27 @@ def generate(
     progress: Progress = _silent,
 ) -> None:
     """Write the call's inputs with seeded values, and their float64 answer in its own type."""
+    from cudaops_cli.judge import answers
     from cudaops_cli.reference.values import generate as draw
 
     if expected is not None and output.same_target(target, expected):
         raise InputError(f"the input and its answer cannot both be written to {target}")
+    if backend == "cuda":
+        execute.select(backend, device)  # Fails without a GPU, whether or not the answer needs one.
     call = tensors.as_stored(call, target)
     with ExitStack() as stack:
         inputs = stack.enter_context(tensors.create_input(call, target))
-        results = None
         if expected is not None:
-            call = call.op.validate(
-                call.inputs, call.options, tensors.outputs_in(call.op, expected)
-            )
-            results = stack.enter_context(tensors.create_result(call, expected))
-        for entries, part in _batches(call, HOST_BATCH_BYTES, progress):
+            # Inputs that the format widens will be read as float32, and so must their answer be.
+            wanted = tensors.outputs_in(call.op, expected)
+            asked = call.op.validate(inputs.stored, call.options, wanted)
+            results = stack.enter_context(tensors.create_result(asked, expected))
+        for entries in _batches(call, GEN_BATCH_BYTES, progress):
             arrays = draw(call, values, seed, entries)
             inputs.write(arrays, entries)
-            if results:
-                from cudaops_cli.judge import answers
-
+            if expected is not None:
+                arrays = {name: rounded(x, asked.inputs[name].dtype) for name, x in arrays.items()}
+                part = _part(asked, entries)
                 results.write(answers.compute(part, arrays, backend, device), entries)
         # The answer is published first, so nothing may be left that could fail for the input.
         inputs.finish()
@@ -142,7 +146,7 @@ def convert(
         stored = tensors.as_stored(given.call, target)
         with tensors.create_input(stored, target, inputs=[source]) as writer:
             if given.source:
-                for entries, _ in _batches(stored, HOST_BATCH_BYTES, progress):
+                for entries in _batches(stored, HOST_BATCH_BYTES, progress):
                     writer.write(given.read(entries), entries)
             else:
                 writer.write(
@@ -150,27 +154,32 @@ def convert(
                 )
 
 
-def _batches(call: Call, budget: int, progress: Progress) -> Iterator[tuple[range | None, Call]]:
-    """Ranges of the batch of about `budget` bytes, each with its call. None is the whole."""
+def _batches(call: Call, budget: int, progress: Progress) -> Iterator[range | None]:
+    """Ranges of the batch of about `budget` bytes each. None is the whole."""
     specs = [*call.inputs.items(), *call.outputs.items()]
     if call.batch is None:
         check_fits(sum(spec.nbytes for _, spec in specs), f"this {call.op.name}")
-        yield None, call
+        progress(0, 1)
+        yield None
         return
     entry = sum(spec.nbytes for name, spec in specs if call.op.tensor(name).batched) // call.batch
     check_fits(entry, f"one batch entry of this {call.op.name}")
     step = max(1, budget // entry)
     for start in range(0, call.batch, step):
-        entries = range(start, min(start + step, call.batch))
-        yield entries, call.with_batch(len(entries))
-        progress(entries.stop, call.batch)
+        progress(start, call.batch)
+        yield range(start, min(start + step, call.batch))
+    progress(call.batch, call.batch)
+
+
+def _part(call: Call, entries: range | None) -> Call:
+    return call.with_batch(len(entries)) if entries else call
 
 
 def _run_in_batches(given: Input, writer: Writer, place: Placement, progress: Progress) -> str:
     budget = GPU_BATCH_BYTES if place.backend == "cuda" else HOST_BATCH_BYTES
     kernels = set()
-    for entries, part in _batches(given.call, budget, progress):
-        result = execute.run(part, given.read(entries), *place)
+    for entries in _batches(given.call, budget, progress):
+        result = execute.run(_part(given.call, entries), given.read(entries), *place)
         writer.write(result.outputs, entries)
         kernels.update(result.kernel.split("+"))
     return "+".join(sorted(kernels))
@@ -206,6 +215,7 @@ def _stream(
         done += count
         progress(done, total)
 
+    progress(0, total)
     return streaming.stream(
         gpu, job, source.read_into, target.write_at, family=place.kernel, progress=advance
     )
@@ -231,7 +241,8 @@ def _compare(
                 got,
                 answer=answer,
                 rule=checks.rule,
-                backend=place.backend,
+                # The judge takes the GPU only for work that outlasts compiling its kernel.
+                backend="auto" if place.backend == "cuda" else "cpu",
                 device=place.device,
             )
 

@@ -1,6 +1,7 @@
 """What the commands share: options, the form of their help, and printing."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -16,7 +17,8 @@ from cudaops_cli.ops.options import Option
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 
-MISMATCH = 1
+MISMATCH = 1  # The exit code.
+PATIENCE_SECONDS = 1  # Work that ends sooner gets no progress bar.
 
 # The readers and writers check files, and say more than click can. This type completes names.
 FILE = click.Path(allow_dash=True, readable=False)
@@ -189,23 +191,34 @@ def print_json(content: Any) -> None:
 
 @contextmanager
 def progress(title: str, unit: str = "entries") -> Iterator[Callable[[int, int], None]]:
-    """Yield report(done, total). On a terminal, work that outlasts a second gets a bar."""
-    from time import monotonic
-
-    bar: Any = None
-    start, terminal = monotonic(), sys.stderr.isatty()
+    """Yield report(done, total). On a terminal, long work gets a bar."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    state: list[int] = []
+    finished = threading.Event()
 
     def report(done: int, total: int) -> None:
-        nonlocal bar
-        if bar is not None:
-            bar.update(done - bar.n)
-        elif terminal and done < total and monotonic() - start > 1:
-            from tqdm import tqdm  # It takes longer to import than a short run takes in all.
+        state[:] = done, total
 
-            bar = tqdm(desc=title, total=total, initial=done, unit=f" {unit}", leave=False)
+    # On a thread, so that the clock runs on while one large entry is being computed.
+    def draw() -> None:
+        if finished.wait(PATIENCE_SECONDS):
+            return
+        from tqdm import tqdm  # It takes longer to import than a short run takes in all.
 
+        start = state[0] if state else 0
+        with tqdm(desc=title, unit=f" {unit}", initial=start, leave=False) as bar:
+            while True:
+                bar.n, bar.total = state or (0, None)
+                bar.refresh()
+                if finished.wait(0.2):
+                    return
+
+    thread = threading.Thread(target=draw, daemon=True)
+    thread.start()
     try:
         yield report
     finally:
-        if bar is not None:
-            bar.close()
+        finished.set()
+        thread.join()

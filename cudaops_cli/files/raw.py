@@ -105,7 +105,7 @@ class RawTensor:
 
 
 def write(output: Output, layout: Layout, tensors: dict[str, Array], start: int = 0) -> None:
-    """Write tensors whose first axis begins at entry `start`, as float32."""
+    """Write tensors as float32. Each is whole, or is the part that begins at entry `start`."""
     places = [layout.places[name] for name in tensors]
     arrays = [np.asarray(tensor, FLOAT, order="C") for tensor in tensors.values()]
     if any(place.stride != place.entry_bytes for place in places):
@@ -113,4 +113,5 @@ def write(output: Output, layout: Layout, tensors: dict[str, Array], start: int 
         places = places[:1]
         arrays = [np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)]
     for place, array in zip(places, arrays, strict=True):
-        output.write_at(array, place.offset + start * place.stride)
+        first = 0 if array.shape[:1] == place.shape[:1] else start
+        output.write_at(array, place.offset + first * place.stride)

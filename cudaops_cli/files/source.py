@@ -64,7 +64,7 @@ class Source:
         """The size in bytes. A pipe is followed no further than `enough`."""
         while self._pipe and self._size < enough:
             with explained(f"copy {self.name} to a temporary file (TMPDIR says where)"):
-                block = self._pipe.read(min(BLOCK_BYTES, enough - self._size))
+                block = os.read(self._pipe.fileno(), min(BLOCK_BYTES, enough - self._size))
                 self._size += self.file.write(block)
                 self.file.flush()
             if not block:

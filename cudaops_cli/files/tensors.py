@@ -112,8 +112,9 @@ class Writer:
         else:
             check_fits(sum(spec.nbytes for spec in specs.values()), f"writing {file.name}")
         lacking = {"raw": ("float16", "bfloat16"), "safetensors": ()}.get(self._kind, ("bfloat16",))
-        self._types = {
-            name: "float32" if spec.dtype in lacking else spec.dtype for name, spec in specs.items()
+        self.stored = {
+            name: spec._replace(dtype="float32") if spec.dtype in lacking else spec
+            for name, spec in specs.items()
         }
         if widened := {spec.dtype for spec in specs.values()}.intersection(lacking):
             notice(
@@ -125,7 +126,7 @@ class Writer:
         """Store those of the tensors that the file holds, rounding them to their own type."""
         start = entries.start if entries else 0
         held = {
-            name: rounded(rounded(tensors[name], spec.dtype), self._types[name])
+            name: rounded(rounded(tensors[name], spec.dtype), self.stored[name].dtype)
             for name, spec in self._specs.items()
             if name in tensors
         }

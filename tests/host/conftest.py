@@ -36,7 +36,7 @@ def workdir(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli(workdir, capsys):
-    """Run `cudaops LINE MORE...` in this process, and insist on its exit code unless that is None."""
+    """Run `cudaops LINE MORE...` in this process, and check its exit code; None takes any."""
 
     def run(line, *more, code=0):
         with pytest.raises(SystemExit) as end:

@@ -1,0 +1,111 @@
+// A pooling window of any geometry, and the rule that says which of its pixels wins.
+#pragma once
+
+#include "common/divisor.cuh"
+#include "common/numeric.cuh"
+
+// An interval [first, last].
+struct Range {
+  int first;
+  int last;
+};
+
+// How windows slide along one axis. A padded plane has at most 2^30 pixels.
+struct Slide {
+  int image;
+  int size;
+  Divisor stride;
+  Divisor dilation;
+  int before;  // Padding.
+  int output;
+
+  // The first and last real pixels of a window. The others lie `dilation` apart.
+  __device__ __forceinline__ Range pixels_of(int window) const {
+    const int start = window * stride.value - before;
+    const int in_padding = (max(-start, 0) + dilation.value - 1) / dilation;
+    return {start + in_padding * dilation.value,
+            min(start + (size - 1) * dilation.value, image - 1)};
+  }
+
+  // The windows that span a pixel. With dilation, some of them step over it.
+  __device__ __forceinline__ Range windows_over(int pixel) const {
+    const int earliest_start = max(pixel + before - (size - 1) * dilation.value, 0);
+    return {(earliest_start + stride.value - 1) / stride,
+            min((pixel + before) / stride, output - 1)};
+  }
+};
+
+struct Window {
+  Slide down;
+  Slide across;
+
+  __device__ __forceinline__ int pixels() const { return down.image * across.image; }
+  __device__ __forceinline__ int outputs() const { return down.output * across.output; }
+};
+
+// A window's maximum and its place in the plane. As in PyTorch, the first of equal values in row
+// order wins, NaN beats any number, and the last NaN beats the others.
+struct Winner {
+  float value;
+  int pixel;
+
+  // Whether this displaces a pixel that comes earlier.
+  __device__ __forceinline__ bool displaces(Winner earlier) const {
+    return value > earlier.value || value != value;
+  }
+};
+
+// Scans the window at (row, column) of the output, or every `parts`-th column of it from `part`.
+template <class T>
+__device__ __forceinline__ Winner find_winner(const T* plane, const Window& window, int row,
+                                              int column, int part = 0, int parts = 1) {
+  const Range ys = window.down.pixels_of(row), xs = window.across.pixels_of(column);
+  const int step = window.across.dilation.value;
+  // If every value is -inf, the first real pixel stays the winner.
+  Winner best = {-INFINITY, ys.first * window.across.image + xs.first};
+  for (int y = ys.first; y <= ys.last; y += window.down.dilation.value) {
+    for (int x = xs.first + part * step; x <= xs.last; x += parts * step) {
+      const int pixel = y * window.across.image + x;
+      const Winner next = {widen(plane[pixel]), pixel};
+      if (next.displaces(best)) best = next;
+    }
+  }
+  return best;
+}
+
+// The gradient of the pixel at (y, x): the sum of dy over the windows that it wins, in row order.
+// `winner_of(row, column)` gives the winning pixel of a window.
+template <class T, class WinnerOf>
+__device__ __forceinline__ float gather_gradient(const T* dy, const Window& window, int y, int x,
+                                                 WinnerOf winner_of) {
+  const Range rows = window.down.windows_over(y), columns = window.across.windows_over(x);
+  float sum = 0;
+#pragma unroll 1
+  for (int row = rows.first; row <= rows.last; ++row) {
+#pragma unroll 1
+    for (int column = columns.first; column <= columns.last; ++column) {
+      if (winner_of(row, column) == y * window.across.image + x)
+        sum += widen(dy[row * window.across.output + column]);
+    }
+  }
+  return sum;
+}
+
+struct Place {
+  int64_t plane;
+  int row;
+  int column;
+};
+
+// Planes of cells that adjacent threads take in row order: windows, pixels or patches.
+struct Cells {
+  int64_t count;  // In all planes.
+  Divisor in_plane;
+  Divisor in_row;
+
+  __device__ __forceinline__ Place place(int64_t cell) const {
+    const int64_t plane = cell <= INT32_MAX ? int(cell) / in_plane : cell / in_plane.value;
+    const int within = cell - plane * in_plane.value;
+    return {plane, within / in_row, within % in_row};
+  }
+};

@@ -1,0 +1,26 @@
+"""Plans for the GELU gradient: one kernel, a vector for each thread."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cudaops_cli.gpu.plan import C_TYPES, Kernel, Launch, Plan, Pointer, Traits, ceil_div
+from cudaops_cli.kernels.vectors import vector_items
+from cudaops_cli.ops.problems import GeluBackward
+
+_THREADS = (256, 128, 512, 1024)
+
+
+def plans(problem: GeluBackward, traits: Traits) -> Iterator[Plan]:
+    """The kernel at each block size."""
+    kernel = Kernel.of(
+        "rowwise/gelu_backward.cu",
+        "gelu_backward",
+        ELEMENT=C_TYPES[problem.dtype],
+        EXACT=problem.approximate == "none",
+    )
+    arguments = Pointer("x"), Pointer("dy"), Pointer("dx"), np.int64(problem.count)
+    for threads in _THREADS:
+        blocks = ceil_div(problem.count, threads * vector_items(problem.dtype))
+        launch = Launch(kernel, (blocks,), threads, arguments)
+        yield Plan("portable", f"{threads} threads", (launch,))

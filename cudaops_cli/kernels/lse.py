@@ -1,0 +1,26 @@
+"""Plans for log-sum-exp: one kernel, launched as a programmatic dependent."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cudaops_cli.gpu.plan import C_TYPES, Kernel, Launch, Plan, Pointer, Traits, ceil_div
+from cudaops_cli.kernels.vectors import vector_items
+from cudaops_cli.ops.problems import LogSumExp
+
+_THREADS = (256, 128, 512)
+
+
+def plans(problem: LogSumExp, traits: Traits) -> Iterator[Plan]:
+    """The kernel at each block size. A thread writes one vector."""
+    kernel = Kernel.of(
+        "rowwise/lse.cu",
+        "log_sum_exp_pairs",
+        ELEMENT=C_TYPES[problem.dtype],
+        NATURAL=problem.base == "e",
+    )
+    vectors = ceil_div(problem.count, vector_items("float32"))
+    arguments = Pointer("md"), Pointer("lse"), np.int64(problem.count)
+    for threads in _THREADS:
+        launch = Launch(kernel, (ceil_div(vectors, threads),), threads, arguments, dependent=True)
+        yield Plan("portable", f"{threads} threads", (launch,))

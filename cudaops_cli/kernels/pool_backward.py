@@ -1,0 +1,31 @@
+"""Plans for the gradient of max pooling: one launch for small windows, and two for any other."""
+
+import math
+from collections.abc import Iterator
+
+from cudaops_cli.gpu.plan import C_TYPES, Kernel, Launch, Plan, Pointer, Traits, ceil_div
+from cudaops_cli.kernels import pool
+from cudaops_cli.ops.problems import Pooling, PoolingBackward
+
+_WINNER_BYTES = 4
+
+
+def plans(problem: PoolingBackward, traits: Traits) -> Iterator[Plan]:
+    """Patches where the window suits them, then a scan for winners and a gather."""
+    forward = problem.forward
+    if pool.fits_patch(forward.window):
+        for rows, threads in ((2, 128), (2, 256), (1, 256), (4, 128)):
+            yield pool.patch_plan(forward, rows, threads, backward=True)
+    scratch = {"winners": _WINNER_BYTES * forward.planes * math.prod(forward.window.output)}
+    for lanes in pool.scan_lanes(forward.window):
+        launches = pool.scan(forward, lanes, winners=True), _gather(forward)
+        yield Plan("portable", f"scan by {lanes}, then gather", launches, scratch)
+
+
+def _gather(problem: Pooling) -> Launch:
+    kernel = Kernel.of("pool/gather.cu", "maxpool_gather", ELEMENT=C_TYPES[problem.dtype])
+    blocks = ceil_div(problem.planes * math.prod(problem.window.image), pool.THREADS)
+    tensors = map(Pointer, ("winners", "dy", "dx"))
+    pixels = pool.cells_argument(problem.planes, *problem.window.image)
+    arguments = *tensors, pixels, pool.window_argument(problem.window)
+    return Launch(kernel, (blocks,), pool.THREADS, arguments, dependent=True)

@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from cudaops_cli.errors import MachineError
 from cudaops_cli.gpu import cache
@@ -60,7 +61,8 @@ def cubin(kernel: Kernel, toolkit: Toolkit, capability: tuple[int, int], index: 
     return code
 
 
-def _compile(kernel: Kernel, toolkit: Toolkit, target: str, index: int) -> bytes:
+def import_pycuda() -> tuple[Any, Any]:
+    """pycuda's compiler and driver modules."""
     try:
         from pycuda import compiler, driver
     except ImportError as error:
@@ -68,6 +70,11 @@ def _compile(kernel: Kernel, toolkit: Toolkit, target: str, index: int) -> bytes
             f"pycuda does not load ({error}); "
             "fix: pip install --force-reinstall --no-cache-dir pycuda"
         ) from error
+    return compiler, driver
+
+
+def _compile(kernel: Kernel, toolkit: Toolkit, target: str, index: int) -> bytes:
+    compiler, driver = import_pycuda()
     # Given a text with an #include, pycuda runs the preprocessor an extra time for its own key.
     options = [*flags(kernel), f"-I{SOURCES}", "--pre-include", str(SOURCES / kernel.source)]
     settings = {"nvcc": str(toolkit.nvcc), "options": options, "no_extern_c": True, "arch": target}

@@ -101,4 +101,6 @@ def require(index: int) -> tuple[Traits, toolkit.Toolkit]:
     require_pycuda()
     require_bindings(driver)
     card = traits(index)
-    return card, toolkit.find(card.capability, driver)
+    nvcc = toolkit.find(card.capability, driver)
+    toolkit.host_compiler()
+    return card, nvcc

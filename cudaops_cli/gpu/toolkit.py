@@ -53,6 +53,13 @@ def find(
     )
 
 
+def host_compiler() -> str:
+    """The compiler that nvcc preprocesses with, and cannot do without."""
+    if found := os.environ.get("NVCC_CCBIN") or shutil.which("gcc"):
+        return found
+    raise MachineError("nvcc needs gcc, which is not on PATH; fix: sudo apt install g++")
+
+
 def _candidates() -> Iterator[Path]:
     places = [os.environ.get("PATH", os.defpath)]
     homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"))

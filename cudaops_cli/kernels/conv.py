@@ -3,10 +3,16 @@
 from collections.abc import Iterator
 
 from cudaops_cli.gpu.plan import Plan, Traits
-from cudaops_cli.kernels import conv_portable
+from cudaops_cli.kernels import conv_apply_hopper, conv_hopper, conv_portable
 from cudaops_cli.ops.problems import Convolution
 
 
 def plans(problem: Convolution, traits: Traits) -> Iterator[Plan]:
     """Every plan that applies, the fastest first."""
+    work = conv_apply_hopper.Work(problem, transposed=False)
+    if traits.hopper and work.suits:
+        for columns in conv_apply_hopper.widths(work, traits):
+            steps = conv_hopper.Steps(traits)
+            conv_apply_hopper.add(steps, work, columns)
+            yield steps.plan(f"y 128x{columns}")
     yield Plan("portable", "fma", (conv_portable.apply(problem, traits, transposed=False),))

@@ -3,20 +3,38 @@
 from collections.abc import Iterator
 
 from cudaops_cli.gpu.plan import Plan, Traits
-from cudaops_cli.kernels import conv_portable
+from cudaops_cli.kernels import conv_apply_hopper, conv_hopper, conv_portable, conv_weights_hopper
 from cudaops_cli.ops.problems import ConvolutionBackward
 
 
 def plans(problem: ConvolutionBackward, traits: Traits) -> Iterator[Plan]:
-    """Every plan that applies, the fastest first."""
-    conv, launches, scratch = problem.forward, [], {}
-    if "dx" in problem.wanted:
-        launches.append(conv_portable.apply(conv, traits, transposed=True))
-    if problem.wanted - {"dx"}:
+    """Every plan that applies, the fastest first. Each gradient uses Hopper's kernel if it can."""
+    work = conv_apply_hopper.Work(problem.forward, transposed=True)
+    hopper_dw = traits.hopper and conv_weights_hopper.suits(problem)
+    if traits.hopper and "dx" in problem.wanted and work.suits:
+        for columns in conv_apply_hopper.widths(work, traits):
+            variant = f"dx 128x{columns}" + ", dw" * hopper_dw
+            yield _steps(problem, traits, columns, hopper_dw).plan(variant)
+    elif hopper_dw:
+        yield _steps(problem, traits, None, hopper_dw).plan("dw")
+    portable = _steps(problem, traits, None, hopper_dw=False)
+    yield Plan("portable", "fma", tuple(portable.launches), portable.scratch)
+
+
+def _steps(
+    problem: ConvolutionBackward, traits: Traits, dx_columns: int | None, hopper_dw: bool
+) -> conv_hopper.Steps:
+    conv, steps = problem.forward, conv_hopper.Steps(traits)
+    if dx_columns:
+        conv_apply_hopper.add(steps, conv_apply_hopper.Work(conv, transposed=True), dx_columns)
+    elif "dx" in problem.wanted:
+        steps.launches.append(conv_portable.apply(conv, traits, transposed=True))
+
+    if hopper_dw:
+        conv_weights_hopper.add(steps, problem, conv_weights_hopper.part_chunks(conv, traits))
+    elif problem.wanted - {"dx"}:
         partials = conv_portable.split_pixels(problem, traits)
-        launches += (
-            conv_portable.weights(conv, traits, partials),
-            conv_portable.join(conv, partials),
-        )
-        scratch = partials.scratch
-    yield Plan("portable", "fma", tuple(launches), scratch)
+        steps.scratch |= partials.scratch
+        steps.launches.append(conv_portable.weights(conv, traits, partials))
+        steps.launches.append(conv_portable.join(conv, partials))
+    return steps

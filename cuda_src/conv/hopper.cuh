@@ -1,0 +1,147 @@
+// What the Hopper convolutions share: the roles of a block, the gather through a table of terms,
+// and the test that sends float32 data to the portable kernels.
+//
+// Macros: ELEMENT.
+#pragma once
+
+#include "common/divisor.cuh"
+#include "common/pipeline.cuh"
+#include "common/split.cuh"
+#include "common/tile.cuh"
+#include "common/vector.cuh"
+#include "conv/geometry.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/wgmma.cuh"
+
+using T = ELEMENT;
+using Word = std::conditional_t<sizeof(T) == 4, float, uint16_t>;  // An element in transit.
+
+constexpr bool kSplit = std::is_same_v<T, float>;
+using Piece = std::conditional_t<kSplit, __half, T>;
+constexpr int kPieces = kSplit ? 2 : 1;  // The high piece comes first.
+
+constexpr int kChunk = kPanelBytes / sizeof(Piece);  // The depth of one stage.
+constexpr int kChunkSteps = kChunk / kWgmmaDepth;
+
+// Two warpgroups multiply, and two load. A loader holds 64 values in flight.
+constexpr int kConsumers = 2 * kWarpgroup, kThreads = 4 * kWarpgroup;
+constexpr int kConsumerWarps = kConsumers / kWarp;
+constexpr int kConsumerRegisters = 160, kLoaderRegisters = 96;
+constexpr int kConsumerBarrier = 1;
+
+// The warp's number, in a form that the compiler knows to be the same in every lane.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(kAllLanes, int(threadIdx.x / kWarp), 0);
+}
+
+// Removes the fastest digit of a mixed-radix index, and returns it.
+__device__ __forceinline__ int peel(int& index, const Divisor& radix) {
+  const int digit = index % radix;
+  index = index / radix;
+  return digit;
+}
+
+// The value `count` planes on, where a plane has this many elements.
+template <class Value>
+__device__ __forceinline__ Value& planes_on(Value* start, int count, int plane) {
+  return *reinterpret_cast<Value*>((char*)start + count * uint64_t(uint32_t(plane * sizeof(T))));
+}
+
+struct Pixel {
+  int image, y, x;
+};
+
+// Pixels numbered in row order through a batch of planes.
+struct Raster {
+  Divisor width, height;
+  int pixels;
+
+  __device__ __forceinline__ Pixel operator[](int index) const {
+    const int x = peel(index, width), y = peel(index, height);
+    return {index, y, x};
+  }
+};
+
+// A term of a filter: its offset from the window's corner, and a bit each for its row and column.
+struct alignas(8) Term {
+  static constexpr int kFirstColumnBit = 16;
+  static constexpr uint32_t kAbsent = 1u << 31;
+
+  uint32_t offset;  // In bytes.
+  uint32_t bits;
+
+  static __device__ __forceinline__ Term of(const Geometry& g, int index) {
+    const int channel = index / g.taps(), row = index % g.taps() / g.x.size,
+              column = index % g.x.size;
+    if (channel >= g.channels) return {0, kAbsent};
+    const int offset =
+        channel * g.image_plane() + row * g.y.dilation * g.x.image + column * g.x.dilation;
+    return {offset * uint32_t(sizeof(T)), 1u << row | 1u << (kFirstColumnBit + column)};
+  }
+};
+
+// The window of one output pixel.
+struct Window {
+  const char* corner;
+  uint32_t outside;  // The bits of the terms that lie in the padding.
+
+  static __device__ __forceinline__ Window of(const Word* images, const Geometry& g, Pixel pixel) {
+    const int top = pixel.y * g.y.stride - g.y.before, left = pixel.x * g.x.stride - g.x.before;
+    const uint32_t outside = pixel.image < g.batch ? Term::kAbsent : ~0u;
+    const Word* corner =
+        images + int64_t(pixel.image) * (g.channels * g.image_plane()) + (top * g.x.image + left);
+    return {reinterpret_cast<const char*>(corner),
+            outside | padded(g.y, top) | padded(g.x, left) << Term::kFirstColumnBit};
+  }
+
+  __device__ __forceinline__ Word operator[](Term term) const {
+    return outside & term.bits ? Word{} : *reinterpret_cast<const Word*>(corner + term.offset);
+  }
+
+ private:
+  static __device__ __forceinline__ uint32_t padded(const Axis& axis, int start) {
+    uint32_t bits = 0;
+#pragma unroll 1
+    for (int tap = 0; tap < axis.size; ++tap)
+      bits |= uint32_t(!within(start + tap * axis.dilation, axis.image)) << tap;
+    return bits;
+  }
+};
+
+// Judges one row of float32 results, which four adjacent lanes hold.
+//
+// The split is exact to 2^-25 of a scaled operand, whose largest value is about 2^14. That floor is
+// below float32's own rounding in sums that reach 2^19, in units of the two scales; ordinary data
+// gives 2^27 or more. A row with no such sum had its large values meet only tiny ones.
+struct RowCheck {
+  bool judged = false, clear = false, broken = false;
+
+  // `first` and `second` are the largest `down` that the sum's two operands had.
+  __device__ __forceinline__ void add(float sum, float first, float second) {
+    // An operand under the least scale is zero, or is held exactly.
+    constexpr float kLeastScale = 0x1p-126f, kClearance = 0x1p19f;
+    const bool counts = first > kLeastScale && second > kLeastScale;
+    judged |= counts;
+    clear |= counts && fabsf(sum) > kClearance * first * second;
+    broken |= !(fabsf(sum) < INFINITY);
+  }
+
+  __device__ __forceinline__ bool failed() const {
+    int bits = judged | clear << 1;
+    bits |= __shfl_xor_sync(kAllLanes, bits, 1);
+    bits |= __shfl_xor_sync(kAllLanes, bits, 2);
+    return broken || bits == 1;
+  }
+};
+
+// Every consumer calls this last, to leave the block's fallback flag.
+__device__ __forceinline__ void publish_flag(bool failed, int (&votes)[kConsumerWarps],
+                                             int* flags) {
+  const int vote = __any_sync(kAllLanes, failed);
+  if (threadIdx.x % kWarp == 0) votes[threadIdx.x / kWarp] = vote;
+  ptx::named_sync(kConsumerBarrier, kConsumers);
+  if (threadIdx.x > 0) return;
+  int flag = 0;
+  for (const int other : votes) flag |= other;
+  flags[blockIdx.x] = flag;
+}

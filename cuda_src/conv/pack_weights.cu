@@ -1,0 +1,70 @@
+// Lays a convolution's weights out for apply_hopper.cu, as [taps, pieces, targets, padded sources].
+//
+// Sources are the planes that are summed over and targets those that are written: channels and
+// filters, or the reverse for the transpose. float32 is split, with one scale for each target.
+// A block takes `width` adjacent targets, a power of two that keeps the transpose's reads in whole
+// sectors. The weights are small, so latency bounds this.
+//
+// Macros: ELEMENT.
+#include "conv/hopper.cuh"
+
+constexpr int kMostThreads = 1024, kMostWidth = 16;
+constexpr int kRun = kVectorItems<Piece>;  // Sources in one store.
+
+struct Layout {
+  int targets, sources, taps;
+  int target_pitch, source_pitch;  // In w, where taps are adjacent.
+  int width;
+};
+
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+    conv_pack_weights(const T* w, Piece* packed, float* scales, Layout layout) {
+  ptx::release_next_grid();
+  const int member = threadIdx.x % layout.width, target = blockIdx.x * layout.width + member;
+  const int runs = ceil_div(layout.sources, kRun);
+
+  const auto for_each_run = [&](auto&& use) {
+    if (target >= layout.targets) return;
+    for (int i = threadIdx.x / layout.width; i < runs * layout.taps;
+         i += blockDim.x / layout.width) {
+      const int tap = i % layout.taps, first = i / layout.taps * kRun;
+      float values[kRun];
+#pragma unroll
+      for (int j = 0; j < kRun; ++j)
+        values[j] =
+            first + j < layout.sources
+                ? widen(w[target * layout.target_pitch + (first + j) * layout.source_pitch + tap])
+                : 0.0f;
+      use(values,
+          packed + (int64_t(tap) * kPieces * layout.targets + target) * runs * kRun + first);
+    }
+  };
+
+  if constexpr (kSplit) {
+    __shared__ float maxima[kMostThreads / kWarp][kMostWidth];
+    float largest = 0.0f;
+    for_each_run([&](const float (&values)[kRun], Piece*) {
+      for (const float value : values) largest = fmaxf(largest, fabsf(value));
+    });
+    for (int step = kWarp / 2; step >= layout.width; step /= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, step));
+    if (threadIdx.x % kWarp < layout.width) maxima[threadIdx.x / kWarp][member] = largest;
+    __syncthreads();
+    for (int warp = 0; warp < blockDim.x / kWarp; ++warp)
+      largest = fmaxf(largest, maxima[warp][member]);
+
+    const SplitScale scale = split_scale(largest);
+    if (threadIdx.x < layout.width && target < layout.targets) scales[target] = scale.down;
+    for_each_run([&](const float (&values)[kRun], Piece* to) {
+      Vector<Piece> hi, lo;
+#pragma unroll
+      for (int j = 0; j < kRun / 2; ++j)
+        split(values[2 * j] * scale.up, values[2 * j + 1] * scale.up, hi.words[j], lo.words[j]);
+      hi.store(to);
+      lo.store(to + int64_t(layout.targets) * runs * kRun);
+    });
+  } else {
+    for_each_run(
+        [](const float (&values)[kRun], Piece* to) { Vector<Piece>::of(values).store(to); });
+  }
+}

@@ -1,0 +1,212 @@
+"""Launches of the Hopper kernel that computes y, or dx by the transposed convolution."""
+
+from math import prod
+from typing import NamedTuple
+
+from cudaops_cli.gpu.plan import (
+    C_TYPES,
+    Argument,
+    Kernel,
+    Launch,
+    Pointer,
+    TensorMap,
+    Traits,
+    ceil_div,
+    round_up,
+)
+from cudaops_cli.kernels import conv_hopper, conv_portable, conv_schedule
+from cudaops_cli.kernels.conv_hopper import CHUNK, ROW_BYTES, THREADS
+from cudaops_cli.kernels.conv_portable import ints
+from cudaops_cli.kernels.conv_schedule import Schedule
+from cudaops_cli.kernels.divisor import divisor
+from cudaops_cli.ops.problems import Convolution
+
+_TILE_PIXELS = 128
+MOST_TAPS = 64
+MOST_PHASES = 16
+MOST_FOLDED_TERMS = 256
+LEAST_TARGETS = 3  # With fewer, a pixel's results too often all cancel and call the fallback.
+_MOST_HALO = 128
+_RESERVED_BYTES = 7 * 1024  # Shared memory beside the weights and patches.
+_SPARE_ROWS = 5  # In a patch, beside its pixels.
+_SINGLE, _PAIRED, _FOLDED = range(3)
+
+# Pieces -> the tile's columns -> stages of weights.
+_WEIGHT_STAGES = {2: {32: 4, 64: 4, 128: 3}, 1: {32: 6, 64: 6, 128: 4}}
+_PATCH_STAGES = {2: 2, 1: 4}
+
+
+class Work(NamedTuple):
+    """A convolution or its transpose, seen as a sum over source planes into target planes."""
+
+    conv: Convolution
+    transposed: bool
+
+    @property
+    def targets(self) -> int:
+        """The planes written."""
+        return self.conv.channels if self.transposed else self.conv.filters
+
+    @property
+    def folded(self) -> bool:
+        """Whether whole windows take fewer chunks than the taps do one by one."""
+        terms = conv_portable.filter_size(self.conv)
+        return (
+            not self.transposed
+            and self.conv.channels <= CHUNK // 2
+            and self.conv.channels < terms <= MOST_FOLDED_TERMS
+            and conv_hopper.gathers(self.conv)
+        )
+
+    @property
+    def sources(self) -> int:
+        """The terms of each tap."""
+        if self.folded:
+            return conv_portable.filter_size(self.conv)
+        return self.conv.filters if self.transposed else self.conv.channels
+
+    @property
+    def taps(self) -> int:
+        """Those that the kernel goes through."""
+        return 1 if self.folded else prod(self.conv.window.size)
+
+    @property
+    def suits(self) -> bool:
+        """Whether the kernel takes this shape."""
+        return (
+            conv_hopper.suits(self.conv)
+            and self.taps <= MOST_TAPS
+            and prod(self.conv.window.stride) <= MOST_PHASES
+            and self.targets >= LEAST_TARGETS
+        )
+
+
+def widths(work: Work, traits: Traits) -> list[int]:
+    """The tile widths worth trying, the fastest first."""
+    if work.targets <= 64:
+        return [32 if work.targets <= 32 else 64]
+
+    def cost(columns: int) -> float:
+        items = _items(work, _schedule(work, traits, columns), columns)
+        return ceil_div(items, traits.multiprocessors) * (columns + 48)
+
+    return sorted((128, 64), key=cost)
+
+
+def add(steps: conv_hopper.Steps, work: Work, columns: int) -> None:
+    """Queue the launches for tiles of this width."""
+    conv, traits, pieces = work.conv, steps.traits, conv_hopper.pieces(work.conv)
+    schedule = _schedule(work, traits, columns)
+    if work.folded:
+        reading = _FOLDED
+    else:
+        reading = _PAIRED if pieces == 1 and schedule.pairs(schedule.source) else _SINGLE
+    unit = 64 if reading == _PAIRED else 32
+    slots = round_up(_TILE_PIXELS + max(group.halo for group in schedule.groups), unit)
+    items = _items(work, schedule, columns)
+    blocks = min(items, traits.multiprocessors)
+
+    weights, scales = _pack(steps, work)
+    row = round_up(work.sources, 8) * 2
+    weight_map = TensorMap(
+        weights,
+        item_bytes=2,
+        sizes=(work.sources, work.targets, pieces, work.taps),
+        strides=(row, row * work.targets, row * work.targets * pieces),
+        box=(CHUNK, columns, pieces, 1),
+    )
+    source, bias, target = conv_portable.operands(conv, work.transposed)
+    fallback = steps.flags(conv, blocks)
+    description = (
+        conv_hopper.raster(conv.batch, schedule.grid),
+        ints(work.sources, *schedule.source.size, *schedule.source.step),
+        ints(work.targets, *schedule.target.size, *schedule.target.step),
+        divisor(len(schedule.phases)),
+        divisor(ceil_div(work.targets, columns)),
+        *ints(items, ceil_div(work.sources, CHUNK), slots, reading),
+        *ints(schedule.pairs(schedule.target)),
+        *_tables(schedule),
+    )
+    kernel = Kernel.of(
+        "conv/apply_hopper.cu",
+        "conv_apply_hopper",
+        ELEMENT=C_TYPES[conv.dtype],
+        COLUMNS=columns,
+        WEIGHT_STAGES=_WEIGHT_STAGES[pieces][columns],
+    )
+    tensors = weight_map, source, scales, bias, target, fallback.flags
+    arguments = *tensors, conv_portable.geometry(conv), description
+    shared_bytes = _fixed_bytes(pieces, columns) + slots * _slot_bytes(pieces)
+    steps.launches.append(
+        Launch(kernel, (blocks,), THREADS, arguments, shared_bytes, dependent=True)
+    )
+    if fallback.length:
+        steps.launches.append(conv_portable.apply(conv, traits, work.transposed, fallback))
+
+
+def _slot_bytes(pieces: int) -> int:
+    return _PATCH_STAGES[pieces] * (pieces * ROW_BYTES + 16)
+
+
+def _fixed_bytes(pieces: int, columns: int) -> int:
+    weights = _WEIGHT_STAGES[pieces][columns] * pieces * columns * ROW_BYTES
+    return weights + _RESERVED_BYTES + _SPARE_ROWS * _slot_bytes(pieces)
+
+
+def _schedule(work: Work, traits: Traits, columns: int) -> Schedule:
+    if work.folded:
+        return conv_schedule.folded(work.conv.window)
+    pieces = conv_hopper.pieces(work.conv)
+    slots = (traits.shared_bytes - _fixed_bytes(pieces, columns)) // _slot_bytes(pieces)
+    most_halo = min(slots // 32 * 32 - _TILE_PIXELS, _MOST_HALO)
+    return conv_schedule.schedule(work.conv.window, work.transposed, most_halo)
+
+
+def _items(work: Work, schedule: Schedule, columns: int) -> int:
+    tiles = ceil_div(work.conv.batch * prod(schedule.grid), _TILE_PIXELS)
+    return tiles * ceil_div(work.targets, columns) * len(schedule.phases)
+
+
+def _tables(schedule: Schedule) -> tuple[Argument, ...]:
+    """The kernel's arrays of phases, groups and taps."""
+    phases: list[Argument] = []
+    groups: list[Argument] = []
+    taps: list[Argument] = []
+    for phase, members in schedule.phases.items():
+        first_group, first_tap = len(groups), len(taps)
+        for group in members:
+            groups.append(ints(*group.source_phase, group.start, _TILE_PIXELS + group.halo))
+            for tap in group.taps:
+                inside = tap.rows.start, len(tap.rows), tap.columns.start, len(tap.columns)
+                closes = tap is group.taps[-1]
+                taps.append(ints(tap.number, tap.shift - group.start, *inside, closes))
+        phases.append(ints(*phase, first_group, len(groups), first_tap, len(taps)))
+    # A phase without taps still looks at the entry after the last.
+    tables = (phases, MOST_PHASES), (groups, MOST_TAPS), (taps, MOST_TAPS + 1)
+    return tuple((*table, *table[:1] * (length - len(table))) for table, length in tables)
+
+
+def _pack(steps: conv_hopper.Steps, work: Work) -> tuple[Pointer, Pointer]:
+    """Queue the weights' change of layout if they need one. Returns them and their scales."""
+    conv, pieces = work.conv, conv_hopper.pieces(work.conv)
+    if pieces == 1 and work.taps == 1 and not work.transposed and work.sources % 8 == 0:
+        return Pointer("w"), Pointer(None)
+
+    runs = work.taps * ceil_div(work.sources, 8)
+    steps.scratch["weights"] = runs * 16 * pieces * work.targets
+    steps.scratch["scales"] = 4 * work.targets
+    pitches = conv_portable.filter_size(conv), work.taps
+    if work.transposed:
+        pitches, width = pitches[::-1], 16 // pieces if work.taps == 1 else 1
+    else:
+        width = 1
+    layout = ints(work.targets, work.sources, work.taps, *pitches, width)
+    steps.launches.append(
+        Launch(
+            Kernel.of("conv/pack_weights.cu", "conv_pack_weights", ELEMENT=C_TYPES[conv.dtype]),
+            grid=(ceil_div(work.targets, width),),
+            threads=min(round_up(runs * width, 32), 1024 if width > 1 else 320),
+            arguments=(Pointer("w"), Pointer("weights"), Pointer("scales"), layout),
+        )
+    )
+    return Pointer("weights"), Pointer("scales")

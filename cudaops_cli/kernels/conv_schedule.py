@@ -1,0 +1,118 @@
+"""A convolution, or its transpose, as constant shifts along one raster of pixels.
+
+A stride cuts the larger side of the convolution into phases: the source going forward, and the
+target in the transpose. Every phase then fits the same grid, and each tap joins one source phase to
+one target phase at a fixed distance on that grid. So no tap meets the zeros that a stride implies.
+"""
+
+from itertools import groupby, product
+from typing import NamedTuple
+
+from cudaops_cli.gpu.plan import ceil_div
+from cudaops_cli.ops.problems import Window
+
+Pair = tuple[int, int]
+
+
+class Tap(NamedTuple):
+    """One weight of the filter's plane."""
+
+    number: int
+    shift: int  # From the target's pixel to the source's, along the raster.
+    rows: range  # Of the grid, where the source's pixel exists.
+    columns: range
+
+
+class Group(NamedTuple):
+    """Taps that share one patch of a source phase, in order of shift."""
+
+    source_phase: Pair
+    taps: list[Tap]
+
+    @property
+    def start(self) -> int:
+        """The patch's shift. It is even, so that pairs of pixels stay aligned."""
+        return self.taps[0].shift // 2 * 2
+
+    @property
+    def halo(self) -> int:
+        """How many more pixels the patch has than the tile."""
+        return self.taps[-1].shift - self.start
+
+
+class Planes(NamedTuple):
+    """The source or the target."""
+
+    size: Pair
+    step: Pair  # Between pixels that are adjacent on the grid.
+
+
+class Schedule(NamedTuple):
+    """The grid, and the taps that reach each phase of the target."""
+
+    grid: Pair
+    source: Planes
+    target: Planes
+    phases: dict[Pair, list[Group]]
+
+    @property
+    def groups(self) -> list[Group]:
+        """Those of all phases."""
+        return [group for groups in self.phases.values() for group in groups]
+
+    def pairs(self, planes: Planes) -> bool:
+        """Whether raster pixels 2i and 2i + 1 are an aligned pair in these planes."""
+        return planes == (self.grid, (1, 1)) and self.grid[0] * self.grid[1] % 2 == 0
+
+
+class _AxisTap(NamedTuple):
+    target_phase: int
+    source_phase: int
+    shift: int
+    inside: range
+
+
+def _axis_tap(window: Window, axis: int, tap: int, transposed: bool) -> _AxisTap:
+    stride = window.stride[axis]
+    shift, phase = divmod(tap * window.dilation[axis] - window.before[axis], stride)
+    if transposed:
+        return _AxisTap(phase, 0, -shift, range(shift, window.output[axis] + shift))
+    length = ceil_div(window.image[axis] - phase, stride)
+    return _AxisTap(0, phase, shift, range(-shift, length - shift))
+
+
+def schedule(window: Window, transposed: bool, most_halo: int) -> Schedule:
+    """Group the taps so that no patch has a halo above `most_halo`."""
+    height, width = (
+        max(ceil_div(window.image[axis], window.stride[axis]), window.output[axis])
+        for axis in (0, 1)
+    )
+    image, output = Planes(window.image, window.stride), Planes(window.output, (1, 1))
+    source, target = (output, image) if transposed else (image, output)
+    phases: dict[Pair, list[Group]] = {
+        (y, x): [] for y in range(target.step[0]) for x in range(target.step[1])
+    }
+
+    placed = []
+    for number, (row, column) in enumerate(product(*map(range, window.size))):
+        y, x = _axis_tap(window, 0, row, transposed), _axis_tap(window, 1, column, transposed)
+        ends = (y.target_phase, x.target_phase), (y.source_phase, x.source_phase)
+        placed.append((ends, Tap(number, y.shift * width + x.shift, y.inside, x.inside)))
+    placed.sort(key=lambda entry: (entry[0], entry[1].shift))
+
+    for (target_phase, source_phase), entries in groupby(placed, key=lambda entry: entry[0]):
+        group = None
+        for _, tap in entries:
+            if group is None or tap.shift - group.start > most_halo:
+                group = Group(source_phase, [])
+                phases[target_phase].append(group)
+            group.taps.append(tap)
+    return Schedule((height, width), source, target, phases)
+
+
+def folded(window: Window) -> Schedule:
+    """The forward convolution when whole windows are gathered: one tap that is always inside."""
+    height, width = window.output
+    group = Group((0, 0), [Tap(0, 0, range(height), range(width))])
+    planes = Planes(window.image, window.stride), Planes(window.output, (1, 1))
+    return Schedule(window.output, *planes, {(0, 0): [group]})

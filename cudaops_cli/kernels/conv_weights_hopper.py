@@ -1,0 +1,97 @@
+"""Launches of the Hopper kernel that computes dw and dbias."""
+
+from dataclasses import replace
+from math import prod
+
+from cudaops_cli.gpu.plan import C_TYPES, Kernel, Launch, Pointer, Traits, ceil_div
+from cudaops_cli.kernels import conv_hopper, conv_portable
+from cudaops_cli.kernels.conv_hopper import CHUNK, ROW_BYTES, THREADS
+from cudaops_cli.kernels.conv_portable import Partials, ints
+from cudaops_cli.kernels.divisor import divisor
+from cudaops_cli.ops.problems import Convolution, ConvolutionBackward, Window
+
+_STAGE_ROWS = 256  # The tile's filters and terms together.
+_SHARED_BYTES = 4 * _STAGE_ROWS * ROW_BYTES + 8 * 1024
+LEAST_TERMS = 4  # With fewer, a filter's sums too often all cancel and call the fallback.
+_MOST_CHUNKS = 256  # In a part, whose plain float32 sum would otherwise drift.
+_MOST_WAVES = 8
+_ITEM_COST = 4  # Of storing a tile and joining it to the other parts, in chunks.
+
+
+def suits(problem: ConvolutionBackward) -> bool:
+    """Whether the kernel takes this problem."""
+    conv = problem.forward
+    return (
+        "dw" in problem.wanted
+        and conv_hopper.suits(conv)
+        and conv_hopper.gathers(conv)
+        and conv_portable.filter_size(conv) >= LEAST_TERMS
+    )
+
+
+def part_chunks(conv: Convolution, traits: Traits) -> int:
+    """The chunks of pixels in a part: few enough to fill the waves, and as many as that allows."""
+    chunks, tiles = ceil_div(conv_portable.output_pixels(conv), CHUNK), prod(_tiles(conv))
+
+    def cost(length: int) -> int:
+        waves = ceil_div(tiles * ceil_div(chunks, length), traits.multiprocessors)
+        return waves * (length + _ITEM_COST)
+
+    least_waves = ceil_div(tiles * ceil_div(chunks, _MOST_CHUNKS), traits.multiprocessors)
+    lengths = (
+        ceil_div(chunks, waves * traits.multiprocessors // tiles)
+        for waves in range(least_waves, least_waves + _MOST_WAVES)
+    )
+    return min(lengths, key=cost)
+
+
+def add(steps: conv_hopper.Steps, problem: ConvolutionBackward, chunks: int) -> None:
+    """Queue the launches for parts of this many chunks."""
+    conv, window = problem.forward, problem.forward.window
+    partials = Partials.of(problem, chunks * CHUNK)
+    term_tiles, filter_tiles = _tiles(conv)
+    items = term_tiles * filter_tiles * partials.parts
+    blocks = min(items, steps.traits.multiprocessors)
+    fallback = steps.flags(conv, blocks)
+
+    one = (1, 1)
+    pointwise = Window(
+        image=window.output, size=one, stride=one, dilation=one, before=(0, 0), output=window.output
+    )
+    gradient = replace(conv, channels=conv.filters, window=pointwise)
+    # Single float32 reads already fill whole lines, so pairs pay only if x can have them too.
+    paired = prod(window.output) % 2 == 0 and (conv_hopper.pieces(conv) == 1 or window == pointwise)
+    arguments = (
+        (Pointer("dy"), Pointer("x"), *map(conv_portable.geometry, (gradient, conv))),
+        partials.argument,
+        fallback.flags,
+        (
+            conv_hopper.raster(conv.batch, window.output),
+            divisor(term_tiles),
+            divisor(filter_tiles),
+            *ints(items, paired),
+        ),
+    )
+    kernel = Kernel.of(
+        "conv/weights_hopper.cu",
+        "conv_weights_hopper",
+        ELEMENT=C_TYPES[conv.dtype],
+        FILTERS=_tile_filters(conv),
+    )
+    steps.scratch |= partials.scratch
+    steps.launches.append(
+        Launch(kernel, (blocks,), THREADS, arguments, _SHARED_BYTES, dependent=True)
+    )
+    if fallback.length:
+        steps.launches.append(conv_portable.weights(conv, steps.traits, partials, fallback))
+    steps.launches.append(conv_portable.join(conv, partials))
+
+
+def _tile_filters(conv: Convolution) -> int:
+    return 64 if conv.filters <= 64 else 128
+
+
+def _tiles(conv: Convolution) -> tuple[int, int]:
+    """How many lie along the terms, and along the filters."""
+    filters, terms = _tile_filters(conv), conv_portable.filter_size(conv)
+    return ceil_div(terms, _STAGE_ROWS - filters), ceil_div(conv.filters, filters)

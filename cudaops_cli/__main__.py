@@ -44,9 +44,7 @@ def main() -> None:
     except SystemExit as end:
         if not head_start.holds():
             raise
-        # Every file is closed by now, and tearing down Python and CUDA would add 20 ms.
-        sys.stdout.flush()
-        sys.stderr.flush()
+        # Files are closed and click has flushed; tearing down Python and CUDA would add 20 ms.
         os._exit(int(end.code or 0))
 
 

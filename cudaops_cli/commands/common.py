@@ -192,7 +192,7 @@ def print_json(content: Any) -> None:
 @contextmanager
 def progress(title: str, unit: str = "entries") -> Iterator[Callable[[int, int], None]]:
     """Yield report(done, total). On a terminal, long work gets a bar."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield lambda done, total: None
         return
     state: list[int] = []

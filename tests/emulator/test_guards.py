@@ -8,8 +8,8 @@ import pytest
 
 from cudaops_cli.errors import MachineError
 from cudaops_cli.gpu.plan import Kernel, Launch, Plan, Pointer, TensorMap
-from cudaops_cli.gpu.program import Program
 from tests.emulator import KernelFault
+from tests.kernels.harness import run_in_place
 
 REPORTS = {
     "read_past_buffer": "out of bounds: read of 4 bytes at offset 1024 of a buffer of 1024 bytes",
@@ -44,12 +44,8 @@ def launch_of(name, faulty):
 
 
 def run(gpu, launch):
-    data = np.zeros(256, np.float32)
-    with gpu.memory() as memory:
-        address = memory.upload(data)
-        Program(gpu.driver, Plan("hopper", "", (launch,))).start({"data": address}, 0)
-        gpu.driver.download(data.view(np.uint8), address, 0)
-    return data
+    plan = Plan("hopper", "", (launch,))
+    return run_in_place(gpu, plan, data=np.zeros(256, np.float32))["data"]
 
 
 @pytest.mark.parametrize("name", REPORTS)

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from cudaops_cli import kernels, ops
 from cudaops_cli.arrays import numpy_dtype
+from cudaops_cli.gpu.program import Program
 from cudaops_cli.ops import sizes
 from cudaops_cli.ops.declaration import Call
 from cudaops_cli.ops.tensors import Spec
@@ -58,6 +59,17 @@ def run(gpu, case, plan=None):
     """Run a plan, by default the fastest. Gives `.outputs`, and `.ran`: the family that worked."""
     outputs = {name: (x.shape, numpy_dtype(x.dtype)) for name, x in case.call.outputs.items()}
     return gpu.run(plan or plans(gpu, case)[0], case.inputs, outputs)
+
+
+def run_in_place(gpu, plan, **arrays):
+    """Run a plan with each named buffer copied from its dense array, and then back into it."""
+    with gpu.memory() as memory:
+        addresses = {name: memory.upload(array) for name, array in arrays.items()}
+        Program(gpu.driver, plan).start(addresses, 0)
+        for name, array in arrays.items():
+            gpu.driver.download(array.reshape(-1).view(np.uint8), addresses[name], 0)
+        gpu.driver.synchronize(0)
+    return arrays
 
 
 def check(gpu, case, family=None, variant=None, *, terms=None, baseline=None):

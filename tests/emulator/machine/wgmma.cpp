@@ -44,6 +44,15 @@ Numbers decode16(const uint16_t* values, bool bfloat16) {
   return bfloat16 ? decode<8, 7>(bits) : decode<5, 10>(bits);
 }
 
+Floats truncated(Doubles exact) {
+  const Doubles cut = Doubles(Longs(exact) & -(1ll << (52 - 23)));
+  const Floats near = __builtin_convertvector(cut, Floats);
+  // Only a subnormal has been rounded again. If it grew, the comparison's -1 takes a step back.
+  const Doubles growth = __builtin_convertvector(near, Doubles) - cut;
+  const Floats outward = __builtin_convertvector(growth * cut * 0x1p400, Floats);
+  return Floats(Ints(near) + (outward > 0 && near - near == 0));
+}
+
 // c + a . b for eight columns. The 17 terms are aligned to the largest exponent, truncated and
 // added exactly, and the sum is truncated to float32. Products are not normalized first.
 Floats dot(const Numbers (&a)[kDepth / 8], const Numbers (&b)[kDepth], Floats c) {
@@ -70,8 +79,7 @@ Floats dot(const Numbers (&a)[kDepth / 8], const Numbers (&b)[kDepth], Floats c)
   const Doubles unit = Doubles(__builtin_convertvector(top + (1023 - kSumBits), Longs) << 52);
   const Doubles sum =
       __builtin_convertvector(halves[0], Doubles) + __builtin_convertvector(halves[1], Doubles);
-  const Floats result = __builtin_convertvector(Doubles(Longs(sum * unit) & -(1ll << 29)), Floats);
-  return special - special == 0 ? result : special;
+  return special - special == 0 ? truncated(sum * unit) : special;
 }
 
 // Reads the operand that a descriptor names into values[k][M or N].

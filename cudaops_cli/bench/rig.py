@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -95,8 +96,8 @@ class PlainRig:
     ) -> tuple[dict[str, Array], list[float]]:
         gpu = self._gpu
         if gpu is None:
-            on_cpu = lambda: execute.run(call, inputs, "cpu").outputs  # noqa: E731
-            return on_cpu(), _clock(on_cpu)
+            on_cpu = partial(execute.run, call, inputs, "cpu")
+            return on_cpu().outputs, _clock(on_cpu)
         program = Program(gpu.driver, plan) if plan else gpu.program(call.problem, kernel)
         wanted = {name: (x.shape, numpy_dtype(x.dtype)) for name, x in call.outputs.items()}
         outputs = gpu.run(program.plan, inputs, wanted).outputs

@@ -94,7 +94,8 @@ class Runner:
 
     def _rows(self, rig: Rig, suite: Suite, case: Case, call: Call) -> Iterator[Row]:
         plans = self._plans(suite, call)
-        names = [(plan.family, plan.variant) for plan in plans] or [(execute.CPU_KERNEL, "")]
+        names: list[tuple[str, str]] = [(plan.family, plan.variant) for plan in plans]
+        names = names or [(execute.CPU_KERNEL, "")]
         measured = rig.measure(
             call, plans if self._settings.sweep and plans else [None], suite.kernel
         )

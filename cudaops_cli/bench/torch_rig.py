@@ -38,13 +38,13 @@ class TorchRig:
         count = min(_COPY_BYTES, torch.cuda.mem_get_info()[0] // 4) // 4
         source = torch.rand(count, device="cuda")
         target = source.clone()
-        return 2 * source.nbytes / statistics.median(self._time(lambda: target.copy_(source)))
+        return 8 * int(count) / statistics.median(self._time(lambda: target.copy_(source)))
 
     def measure(self, call: Call, plans: Sequence[Plan | None], kernel: str) -> Iterator[Measured]:
         try:
             inputs = random_inputs(call, "cuda")
             judge = Judge(call, inputs)
-            timings = {}
+            timings: dict[str, Timing] = {}
             for name, scope in peers.scopes(call, self._with_peers).items():
                 timings |= self._peer(name, scope, call, inputs, judge)
             for plan in plans:

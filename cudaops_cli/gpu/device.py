@@ -62,6 +62,7 @@ class Device:
         self.driver = driver
         self.traits = driver.traits
         self.program = lru_cache(_REMEMBERED_PROGRAMS)(self._prepare)
+        self._lanes: dict[int, list[tuple[int, Bytes]]] = {}
 
     def _prepare(self, problem: Problem, family: Family | Literal["auto"] = "auto") -> Program:
         return Program(self.driver, kernels.choose(problem, self.traits, family))
@@ -82,6 +83,17 @@ class Device:
     def _free(self, memory: Memory) -> None:
         for address in memory.addresses:
             self.driver.free(address)
+
+    @contextlib.contextmanager
+    def lane(self, size: int) -> Iterator[tuple[int, Bytes]]:
+        """A stream and a pinned buffer. Both are slow to make, and so are kept for reuse."""
+        idle = self._lanes.setdefault(size, [])
+        try:
+            lane = idle.pop()
+        except IndexError:
+            lane = self.driver.create_stream(), self.driver.allocate_pinned(size)
+        yield lane
+        idle.append(lane)
 
     def ran(self, plan: Plan, addresses: Mapping[str, int], stream: int) -> Ran:
         """Wait for the plan, and say which family did its work."""

@@ -198,16 +198,14 @@ class _Run:
 
     def _guard(self, chunks: range, end: threading.Event) -> None:
         try:
-            self._work(chunks)
+            with self._gpu.lane(BUFFER_BYTES) as (queue, buffer):
+                self._work(chunks, queue, buffer)
         except BaseException as error:
             self._errors.append(error)
         finally:
             end.set()
 
-    def _work(self, chunks: range) -> None:
-        driver = self._gpu.driver
-        queue = driver.create_stream()
-        buffer = driver.allocate_pinned(BUFFER_BYTES)
+    def _work(self, chunks: range, queue: int, buffer: Bytes) -> None:
         addresses = {name: self._memory.allocate(size) for name, size in self._sizes.items()}
         addresses |= {name: addresses[_WHOLE] + start for name, start in self._starts.items()}
         addresses |= self._shared

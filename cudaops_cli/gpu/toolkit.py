@@ -12,6 +12,7 @@ from typing import NamedTuple
 from cudaops_cli.errors import MachineError
 from cudaops_cli.gpu import cache
 
+USUAL_HOME = "/usr/local/cuda"
 _OLDEST_RELEASE = (12, 0)  # The first with C++20.
 _NEWEST_ARCHITECTURE_DROPPED = 72  # CUDA 13 builds for nothing up to Volta.
 
@@ -69,7 +70,7 @@ def _candidates() -> Iterator[Path]:
             yield Path(found).absolute()
     for site in sys.path:
         yield from sorted(Path(site).absolute().glob("nvidia/cu*/bin/nvcc"), reverse=True)
-    if found := shutil.which("nvcc", path="/usr/local/cuda/bin"):
+    if found := shutil.which("nvcc", path=f"{USUAL_HOME}/bin"):
         yield Path(found)
 
 

@@ -1,0 +1,219 @@
+"""`cudaops bench`: its suites, figures, saved runs and checks. No test here asserts a speed."""
+
+import copy
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cudaops_cli import execute, kernels, ops, reference
+from cudaops_cli.bench import results, suites, work
+from cudaops_cli.bench.results import Row, Run, Table, Timing
+from cudaops_cli.ops import sizes
+from cudaops_cli.reference import values
+
+
+def row(label, seconds, theirs, weight=1, right=True, noise=0.0):
+    ours, peers = Timing(seconds, noise, 1e-7), {"PyTorch": Timing(theirs, 0, 1e-7)}
+    return Row(label, label, "float32", "", weight, 10**9, 1000, "hopper", "v", right, ours, peers)
+
+
+def saved(path, *rows):
+    run = Run("0.1.0", "Card", "events", 2000.0, False, [Table("s", "softmax", "total", [*rows])])
+    Path(path).write_text(json.dumps(run.as_json()))
+    return run
+
+
+def test_every_case_of_every_suite_is_valid():
+    for suite in suites.SUITES.values():
+        assert all(work.traffic(suite.call(case)) > 0 for case in suite.cases)
+    assert {suite.op for suite in suites.SUITES.values()} == ops.OPERATIONS.keys()
+    assert len(suites.SUITES["course"].cases) == 30
+
+
+def test_resnet_has_its_53_layers_and_its_known_cost():
+    suite = suites.SUITES["resnet"]
+    assert sum(case.weight for case in suite.cases) == 53
+    total = sum(case.weight * work.operations(suite.call(case).problem) for case in suite.cases)
+    assert total / 2 / 64 == pytest.approx(4.087e9, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "pairs"), [({}, 16), ({"causal": True}, 10), ({"window": (1, 0)}, 7)]
+)
+def test_attention_counts_only_the_keys_that_are_seen(options, pairs):
+    for name, factor in ("flash-attn", 4), ("flash-attn-bwd", 10):
+        call = sizes.from_shape(ops.find(name), "3,4,8", options)
+        assert work.operations(call.problem) == factor * 3 * pairs * 8
+
+
+def test_a_sample_always_holds_the_last_entry():
+    call = sizes.from_shape(ops.find("softmax"), "10,1,100", {})
+    picks = [list(range(10)[work.sample(call, 1, size)]) for size in (10**6, 2500, 1)]
+    assert picks == [list(range(10)), [1, 5, 9], [9]]
+
+
+def test_a_type_filters_the_cases_or_else_replaces_theirs():
+    def chosen(dtype):
+        found = suites.select(ops.find("gelu-bwd"), (), (), dtype, {})
+        return [(case.label, case.dtype) for suite in found for case in suite.cases]
+
+    for dtype in ("bfloat16", "float16"):
+        assert chosen(dtype) == [("large", dtype), ("small", dtype)]
+    assert len(chosen(None)) == 4
+
+
+def test_summary_figures():
+    rows = [row("a", 1, 2, weight=3), row("a", 9, 2, weight=3), row("b", 4, 32), row("c", 1, 99, 0)]
+    figures = Table("s", "softmax", "total", rows).summary(2000)
+    assert figures["ours"] == pytest.approx({"total_seconds": 7, "share_of_copy": 0.25})
+    speedups = {"speedup": 4, "least_speedup": 2, "total_speedup": 38 / 7}
+    expected = {"total_seconds": 38, "share_of_copy": 1 / 16, **speedups}
+    assert figures["peers"]["PyTorch"] == pytest.approx(expected)
+
+
+def test_a_wrong_result_earns_no_figure(cli):
+    saved("run", row("a", 1, 2), row("b", 1, 2, right=False))
+    out = cli("bench --load run", code=1).out
+    assert "1 of 2 results are WRONG" in out
+    assert "speedup 2" not in out
+
+
+def test_a_saved_run_reads_back(workdir):
+    run = saved("run", row("a", 1e-5, 2e-5), row("b", 1, 2, weight=0))
+    assert results.parse(Path("run").read_bytes(), "run") == run
+
+
+@pytest.mark.parametrize(
+    ("seconds", "noise", "code"), [(0.5, 0, 0), (1.02, 0, 0), (1.1, 0, 1), (1.1, 0.05, 0)]
+)
+def test_only_a_slowdown_beyond_the_noise_fails(cli, seconds, noise, code):
+    saved("old", row("a", 1, 2), row("b", 1, 2))
+    saved("new", row("a", 1, 2), row("b", seconds, 2, noise=noise), row("c", 9, 2))
+    out = cli("bench --load new --baseline old", code=code).out
+    assert f"{code} of 2 cases are slower" in out
+
+
+def test_a_baseline_must_share_a_case(cli):
+    saved("old", row("a", 1, 2)), saved("new", row("b", 1, 2))
+    assert "none of this run's cases" in cli("bench --load new --baseline old", code=2).err
+
+
+def test_a_damaged_run_is_refused(cli):
+    good = saved("run", row("a", 1, 2)).as_json()
+    damaged = [b"", b"\xff", b"[]", b"[" * 10**5, json.dumps(good | {"tables": 3}).encode()]
+    for key, value in ("traffic", 0), ("weight", "x"), ("ours", {}), ("peers", []):
+        stored = copy.deepcopy(good)
+        stored["tables"][0]["rows"][0][key] = value
+        damaged.append(json.dumps(stored).encode())
+    for content in damaged:
+        Path("run").write_bytes(content)
+        assert "is not a run saved by" in cli("bench --load run", code=2).err
+    Path("run").write_text(json.dumps(good | {"format": 2}))
+    assert "has format 2" in cli("bench --load run", code=2).err
+
+
+def test_plot(cli):
+    pytest.importorskip("matplotlib")
+    saved("run", row("first", 1, 2), row("second", 1, 2))
+    cli("bench --load run --plot chart.svg")
+    assert all(word in Path("chart.svg").read_text() for word in ("second", "PyTorch", "TFLOP/s"))
+    assert "must end in .png" in cli("bench --load run --plot chart.txt", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("--shape 1,2,3", 2, "--shape needs OP"),
+        ("softmax --shape 1,0,3", 2, "must be 1 or more"),
+        ("softmax --suite course", 2, "is for flash-attn"),
+        ("--suite course --cases t99", 2, "there is no case 't99'"),
+        ("softmax --only y", 2, "gradients of conv-bwd"),
+        ("--suite course", 3, "need a GPU"),
+        ("softmax --sweep", 3, "need a GPU"),
+    ],
+)
+def test_refusals(cli, line, code, message):
+    assert message in cli(f"bench --backend cpu {line}", code=code).err
+
+
+def test_without_a_gpu_every_operation_is_timed_on_the_cpu(cli):
+    run = cli("bench --backend cpu --json").json()
+    assert [table["op"] for table in run["tables"]] == list(ops.OPERATIONS)
+    assert {(x["kernel"], x["right"]) for t in run["tables"] for x in t["rows"]} == {
+        ("numpy", True)
+    }
+
+
+def test_a_sweep_checks_every_plan(gpu, cli, monkeypatch):
+    problem = sizes.from_shape(ops.find("softmax"), "1,2,32", {}).problem
+    plans = list(kernels.plans(problem, gpu.traits))[:2]
+    mistaken = replace(next(kernels.plans(replace(problem, scale=1.001), gpu.traits)), variant="x")
+    monkeypatch.setattr(kernels, "plans", lambda *_: iter([*plans, mistaken]))
+    rows = cli("bench softmax --shape 1,2,32 --sweep --json", code=1).json()["tables"][0]["rows"]
+    expected = [(plan.variant, True) for plan in plans] + [("x", False)]
+    assert [(x["variant"], x["right"]) for x in rows] == expected
+
+
+@pytest.mark.gpu_only
+@pytest.mark.parametrize("name", ops.OPERATIONS)
+def test_every_operation_passes_its_check_on_the_gpu(cli, name):
+    run = cli(f"bench {name} --json --shape {ops.find(name).example}").json()
+    assert run["tables"][0]["rows"][0]["right"]
+
+
+UNEVEN = {"stride": (2, 1), "padding": (2, 0, 1, 3), "dilation": (1, 2)}
+GROUPED = "B=2,H=4,Hkv=2,Nq=9,Nk=6,d=8"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("names", "shape", "options"),
+    [
+        (("flash-attn", "flash-attn-bwd"), "2,9,8", {"causal": True}),
+        (("flash-attn", "flash-attn-bwd"), GROUPED, {"window": (2, 4), "scale": 0.2}),
+        (("flash-attn", "flash-attn-bwd"), GROUPED, {"softcap": 2, "window": (1, 0)}),
+        (("conv-fwd", "conv-bwd"), "2,9,8,4,6,3", {"padding": 1, "stride": 2, "groups": 2}),
+        (("conv-fwd", "conv-bwd"), "2,9,8,4,6,3", UNEVEN),
+        (("maxpool", "maxpool-bwd"), "2,9,8", {"size": 3, "stride": 2, "padding": 1}),
+        (("maxpool", "maxpool-bwd"), "9,8", {"ceil_mode": True}),
+        (("maxpool", "maxpool-bwd"), "2,1,2,9,8", {"size": 3, **UNEVEN}),
+        (("gelu-bwd",), "2,3,4", {"approximate": "none"}),
+        (("softmax",), "2,3,4", {"scale": -2, "axis": 1}),
+        (("lse",), "2,3,2", {}),
+        (("lse",), "2,3,2", {"base": "e"}),
+    ],
+)
+def test_the_peers_do_the_same_work(names, shape, options, dtype, monkeypatch):
+    torch = pytest.importorskip("torch")
+    from cudaops_cli.bench import peers
+
+    monkeypatch.setattr(peers, "_SCORES_AT_ONCE", 100)
+    for name in names:
+        wanted = ["o"] if name == "flash-attn" else None
+        call = sizes.from_shape(ops.find(name), shape, options, wanted=wanted)
+        inputs = values.generate(call)
+        peer = peers.prepare(call, {n: torch.tensor(x.astype(dtype)) for n, x in inputs.items()})
+        peer()  # A second run must not add to the first one's gradients.
+        got, tolerance = peer(), 1e-4 if dtype == "float32" else 1e-10
+        for output, want in reference.compute(call, inputs).items():
+            np.testing.assert_allclose(got[output], want, tolerance, tolerance)
+
+
+def test_the_judge_sees_an_error_outside_its_sample(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from cudaops_cli.bench.torch_rig import Judge, random_inputs
+
+    monkeypatch.setattr(work, "sample", lambda *_: slice(3, 4))
+    call = sizes.from_shape(ops.find("softmax"), "4,2,50", {})
+    inputs = random_inputs(call, "cpu")
+    judge = Judge(call, inputs)
+    judge.peer({"y": inputs["x"].softmax(-1)})
+    y = torch.tensor(execute.run(call, {"x": inputs["x"].numpy()}, "cpu").outputs["y"])
+    assert judge.ours({"y": y})[0]
+    for entry, factor in (3, 1.00001), (0, 1.0001), (0, np.nan), (3, np.nan):
+        wrong = y.clone()
+        wrong[entry] *= factor
+        assert not judge.ours({"y": wrong})[0]

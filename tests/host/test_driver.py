@@ -1,0 +1,182 @@
+"""The real driver code, `doctor` and the fallback notice, on a stub of NVIDIA's library."""
+
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cudaops_cli.errors import MachineError
+from cudaops_cli.gpu import toolkit
+
+HERE = Path(__file__).parent
+
+PROGRAM = """
+import json, threading
+import numpy as np
+from cudaops_cli.errors import MachineError
+from cudaops_cli.gpu import device
+from cudaops_cli.gpu.plan import *
+from cudaops_cli.gpu.program import Program
+
+def program(threads=128, **attributes):
+    tiles = TensorMap(Pointer("x", 16), 2, (64, 8), (256,), (32, 4), swizzle=64)
+    arguments = (tiles, Pointer("y", 4), np.int32(-7))
+    kernel = Kernel.of("common/numeric.cuh", "probe")
+    launch = Launch(kernel, (32, 2), threads, arguments, 1000, **attributes)
+    return Program(driver, Plan("hopper", "", (launch,)))
+
+def report(action):
+    try:
+        print(json.dumps({"result": action()}), flush=True)
+    except MachineError as error:
+        print(json.dumps({"error": str(error)}), flush=True)
+
+driver = device.get(0).driver
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    pytest.importorskip("cuda.bindings")
+    folder = tmp_path_factory.mktemp("driver")
+    flags = ["-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run(
+        ["g++", *flags, "-o", folder / "libcuda.so.1", HERE / "stub_driver.cpp"], check=True
+    )
+    shutil.copy(HERE / "stub_pycuda.py", folder / "pycuda.py")
+    return folder
+
+
+@pytest.fixture
+def machine(library, tmp_path):
+    """The environment of a machine that has all it needs."""
+    try:
+        toolkit.find()
+    except MachineError as error:
+        pytest.skip(str(error))
+    path = [library, HERE.parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {
+        "LD_LIBRARY_PATH": str(library),
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+        "CUDAOPS_CACHE_DIR": str(tmp_path / "cache"),
+        "STUB_LOG": str(tmp_path / "log"),
+        "STUB_VERSION": "99000",
+    }
+
+
+def events(machine, script):
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM + script], env=os.environ | machine, capture_output=True
+    )
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def test_a_launch_reaches_the_driver_whole_from_any_thread(machine):
+    shared_limit, large_cluster, first, second = events(
+        machine,
+        """
+wide = program(cluster=16, dependent=True)
+wide.start({"x": 0x1000, "y": 0x2000}, 0)
+thread = threading.Thread(target=wide.start, args=({"x": 0x3000, "y": 0x4000}, 77))
+thread.start()
+thread.join()
+""",
+    )
+    assert shared_limit == {"attribute": [8, 232448 - 1024]}
+    assert large_cluster == {"attribute": [14, 1]}
+    for launch, x, y, stream in (first, 0x1000, 0x2000, 0), (second, 0x3000, 0x4000, 77):
+        block = bytes.fromhex(launch.pop("block"))
+        assert struct.unpack_from("<10Q", block, 112) == (x + 16, 1, 64, 8, 256, 32, 4, 1, 1, 2)
+        assert struct.unpack("<Qi", block[240:]) == (y + 4, -7)
+        sizes = {"grid": [32, 2, 1], "threads": 128, "shared": 1000, "stream": stream}
+        assert launch == {"kernel": "probe", **sizes, "attributes": [[4, 16], [6, 1]]}
+
+
+def test_dependent_launch_is_left_out_before_sm_90(machine):
+    script = 'program(dependent=True).start({"x": 0, "y": 0}, 0)'
+    assert events(machine | {"STUB_CAPABILITY": "80"}, script)[-1]["attributes"] == []
+    assert Path(machine["STUB_LOG"]).read_text().startswith("sm_80 ")
+
+
+def test_copies_and_failures(machine):
+    *_, memory, launch, copied = (
+        x
+        for x in events(
+            machine,
+            """
+def round_trip():
+    stream, pinned, address = driver.create_stream(), driver.allocate_pinned(8), driver.allocate(8)
+    pinned[:] = range(8)
+    driver.upload(address, pinned[2:6], stream)
+    driver.download(back := np.empty(4, np.uint8), address, stream)
+    driver.synchronize(stream)
+    driver.free(address)
+    return back.tolist()
+
+too_wide = program(threads=2048)
+report(lambda: driver.allocate(2**40))
+report(lambda: too_wide.start({"x": 0, "y": 0}, 0))
+report(round_trip)
+""",
+        )
+    )
+    assert "CUDA_ERROR_OUT_OF_MEMORY" in memory["error"]
+    assert "the launch of probe" in launch["error"]
+    assert copied == {"result": [2, 3, 4, 5]}
+
+
+def hide(module):
+    return f"import sys; sys.modules[{module!r}] = None"
+
+
+NO_DRIVER = "from cudaops_cli.gpu import startup; startup.DRIVER_LIBRARY = 'libabsent.so'"
+NO_NVCC = "from cudaops_cli.gpu import toolkit; toolkit._candidates = list"
+
+FAULTS = {
+    "no driver": ("driver", NO_DRIVER, {}, "no NVIDIA driver", "ubuntu-drivers install"),
+    "old driver": ("driver", "", {"STUB_VERSION": "12020"}, "runs CUDA 12.2", "ubuntu-drivers"),
+    "hidden card": ("GPU", "", {"STUB_GPUS": "0"}, "no GPU is visible", "unset CUDA_VISIBLE"),
+    "no pycuda": ("pycuda", hide("pycuda"), {}, "pycuda is not installed", "pip install pycuda"),
+    "no bindings": ("cuda-bindings", hide("cuda.bindings.driver"), {}, "not installed", "pip "),
+    "no nvcc": ("nvcc", NO_NVCC, {}, "nvcc is not on PATH", "pip install 'cuda-toolkit"),
+    "old card": ("nvcc", "", {"STUB_CAPABILITY": "35"}, "too new for this card", "conda install"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_doctor_and_the_fallback_name_the_cause_and_its_fix(machine, cli, spawn, fault):
+    name, prelude, settings, cause, fix = FAULTS[fault]
+    how = {"prelude": prelude, "env": machine | settings}
+    report = spawn("doctor --json --backend cuda", code=3, **how).json()
+    (finding,) = (x for x in report["checks"] if x["needed"] and not x["ok"] and x["name"] == name)
+    assert report["backend"] == "cpu"
+    assert cause in finding["detail"]
+    assert fix in finding["fix"]
+
+    cli("gen softmax in --shape 1,2,3")
+    run = spawn("softmax in out --json", **how)
+    assert run.json()["backend"] == "cpu"
+    assert run.err == f"cudaops: running on the CPU: {finding['detail']}; fix: {finding['fix']}\n"
+
+
+def test_a_device_that_is_not_there(machine, cli, spawn):
+    cli("gen softmax in --shape 1,2,3")
+    run = spawn(
+        "softmax in out --backend cuda --device 2", code=3, env=machine | {"STUB_GPUS": "2"}
+    )
+    assert "there is no GPU 2; fix: choose a device from 0 to 1" in run.err
+
+
+def test_doctor_runs_a_kernel_where_all_is_there(gpu, cli, monkeypatch):
+    from cudaops_cli.gpu import checkup
+
+    monkeypatch.setattr(checkup, "_needs", lambda index: iter(()))
+    out = cli("doctor --backend cuda").out
+    assert "a softmax on the GPU is right" in out
+    assert out.endswith("Operations will run on the GPU.\n")

@@ -97,6 +97,7 @@ std::vector<Piece> cut_box(const void* tile, const void* opaque, const int* corn
 }
 
 void start_load(std::vector<Piece> pieces, void* barrier) {
+  owner(barrier, 1).incoming = true;
   for (const Piece& piece : pieces) {
     ChunkState& chunk = chunk_state(piece.shared);
     if (chunk.readers || chunk.incoming)

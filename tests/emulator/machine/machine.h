@@ -120,9 +120,10 @@ struct Block {
   int rank, alive;
   uint32_t index[3];
   const Module* module;
-  Span dynamic;
+  Span statics, dynamic;
   uint32_t static_address, dynamic_address, fences;
   bool may_touch_global;
+  bool incoming;  // Whether any of its chunks has ever been.
   Barrier barriers[16];
   Warpgroup warpgroups[kMaxThreads / kWarpgroupThreads];
   ChunkState chunks[kSharedWindow / kChunk];

@@ -20,14 +20,13 @@ auto first_after(const void* pointer) {
 
 Block* find_owner(const void* pointer, size_t bytes) {
   for (Block* block = blocks; block < blocks + launch.cluster; ++block)
-    if (block->dynamic.holds(pointer, bytes) || block->module->statics.holds(pointer, bytes))
-      return block;
+    if (block->dynamic.holds(pointer, bytes) || block->statics.holds(pointer, bytes)) return block;
   return nullptr;
 }
 
 uint32_t address_in(const Block& block, const void* pointer) {
   const auto* byte = static_cast<const unsigned char*>(pointer);
-  const Span statics = block.module->statics;
+  const Span statics = block.statics;
   return statics.holds(byte, 1) ? block.static_address + (byte - statics.start)
                                 : block.dynamic_address + (byte - block.dynamic.start);
 }
@@ -42,7 +41,7 @@ uint32_t address_in(const Block& block, const void* pointer) {
   const auto consider = [&](const Span& span, const char* its_name) {
     if (span.size && distance(span) < distance(nearest)) nearest = span, name = its_name;
   };
-  consider(self->block->module->statics, "static shared memory");
+  consider(self->block->statics, "static shared memory");
   for (const Span& buffer : buffers) consider(buffer, "a buffer");
   if (distance(nearest) > intptr_t(1) << 34)
     fail("out of bounds: %s of %zu bytes at the address %p", access, bytes, pointer);
@@ -50,7 +49,7 @@ uint32_t address_in(const Block& block, const void* pointer) {
        offset(nearest), name, nearest.size);
 }
 
-inline void touch_shared(Block& block, uint32_t address, size_t bytes, bool write) {
+[[gnu::noinline]] void touch_shared(Block& block, uint32_t address, size_t bytes, bool write) {
   for (uint32_t i = address / kChunk; i * kChunk < address + bytes; ++i) {
     ChunkState& chunk = block.chunks[i];
     if (chunk.incoming) fail("shared address %#x is used while a bulk load is writing it", address);
@@ -73,25 +72,30 @@ inline void touch_shared(Block& block, uint32_t address, size_t bytes, bool writ
   recent[write] = *--first_after(pointer);
 }
 
+// Most of a kernel's time on the emulator is spent here, so the usual cases take no call.
 [[gnu::always_inline]] inline void check(const void* pointer, size_t bytes, bool write) {
   if (uintptr_t(pointer) - uintptr_t(self->stack) < kStackBytes) return;
   Block& block = *self->block;
-  if (block.dynamic.holds(pointer, bytes)) {
-    const uint32_t offset = static_cast<const unsigned char*>(pointer) - block.dynamic.start;
-    touch_shared(block, block.dynamic_address + offset, bytes, write);
-  } else if (!recent[write].holds(pointer, bytes) || !block.may_touch_global) {
-    check_elsewhere(pointer, bytes, write);
-  }
+  const auto touch = [&](const Span& span, uint32_t address) {
+    if (!write && !block.incoming) return;
+    address += static_cast<const unsigned char*>(pointer) - span.start;
+    touch_shared(block, address, bytes, write);
+  };
+  if (block.dynamic.holds(pointer, bytes)) return touch(block.dynamic, block.dynamic_address);
+  if (block.statics.holds(pointer, bytes)) return touch(block.statics, block.static_address);
+  if (recent[write].holds(pointer, bytes) && block.may_touch_global) return;
+  check_elsewhere(pointer, bytes, write);
 }
 
 }  // namespace
 
 void reset_shared(Block& block) {
-  const Span statics = block.module->statics;
+  const Span statics = block.statics = block.module->statics;
   block.dynamic = {dynamic_memory[block.rank], launch.shared_bytes};
   block.static_address = kReservedShared + uintptr_t(statics.start) % kTileAlignment;
   block.dynamic_address = (block.static_address + statics.size + kTileAlignment) & -kTileAlignment;
   block.fences = 1;
+  block.incoming = false;
   memset(statics.start, kPoison, statics.size);
   memset(block.dynamic.start, kPoison, block.dynamic.size);
   std::fill_n(block.chunks, (block.dynamic_address + block.dynamic.size) / kChunk + 1,
@@ -158,7 +162,7 @@ void* shared_pointer(uint32_t address) {
   if (rank >= launch.cluster) fail("the cluster has no block %u", rank);
   const Block& block = blocks[rank];
   if (offset >= block.dynamic_address) return block.dynamic.start + offset - block.dynamic_address;
-  return block.module->statics.start + offset - block.static_address;
+  return block.statics.start + offset - block.static_address;
 }
 
 void* in_block(const void* pointer, int rank) {

@@ -11,6 +11,7 @@
 //
 // The first also sums P along each row, and both divide by that sum. It would be 1 but for the
 // rounding of lse, which is large when the scores are: a mask of -1e30 swallows log(keys) whole.
+// Without a cap a row of dS sums to 0, which shows the error of delta and keeps it out of dK.
 //
 // With `redo`, one flag for each key head, only heads with a raised flag are computed.
 //
@@ -90,7 +91,7 @@ __device__ __forceinline__ void by_query(const Attention<T>& problem, int64_t ma
   Tiles::stage(shared.scored, head_of(o, problem, matrix), top, 0);
   Tiles::stage(shared.weighted, head_of(d_o, problem, matrix), top, 0);
   Row own[LANE_ROWS];
-  float total[LANE_ROWS] = {}, ones[LANE_ROWS];
+  float total[LANE_ROWS] = {}, excess[LANE_ROWS] = {}, ones[LANE_ROWS];
 #pragma unroll
   for (int i = 0; i < LANE_ROWS; ++i) {
     const int r = Tiles::row(i);
@@ -106,10 +107,8 @@ __device__ __forceinline__ void by_query(const Attention<T>& problem, int64_t ma
     differentiate(p, ds, shared, scores, k, v, first, [&](int i, int) { return own[i]; });
 #pragma unroll
     for (int i = 0; i < LANE_ROWS; ++i) {
-      float part = 0.f;
-#pragma unroll
-      for (float x : p[i]) part += x;
-      total[i] += part;
+      total[i] += Tiles::lane_sum(p[i]);
+      excess[i] += Tiles::lane_sum(ds[i]);
     }
     Tiles::add_product(sums, ones, ds, shared.weights, shared.panel, k, first);
   }
@@ -118,6 +117,8 @@ __device__ __forceinline__ void by_query(const Attention<T>& problem, int64_t ma
 #pragma unroll
   for (int i = 0; i < LANE_ROWS; ++i) {
     own[i].inverse_total = inverse_or_zero(Tiles::row_sum(total[i]));
+    const float error = Tiles::row_sum(excess[i]) * own[i].inverse_total;
+    if (problem.softcap == 0.f) own[i].delta += error;
     factor[i] = own[i].inverse_total * problem.scale;
     const int query = top + Tiles::row(i);
     if (Tiles::column_lane() == 0 && query < problem.queries) rows[first_row + query] = own[i];

@@ -56,6 +56,10 @@ struct FmaTiles {
     return (j / kQuad * kColumnLanes + column_lane()) * kQuad + j % kQuad;
   }
 
+  static __device__ __forceinline__ float lane_sum(const float (&x)[kLaneSteps]) {
+    return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
+  }
+
   template <class Combine>
   static __device__ __forceinline__ float along_row(float x, Combine combine) {
     x = combine(x, __shfl_xor_sync(kAllLanes, x, 1));

@@ -56,13 +56,9 @@ __device__ __forceinline__ void attend(const Attention<T>& problem, int64_t matr
       const float shift = peak == -INFINITY ? 0.f : peak;
       keep[i] = exponential(largest[i] - shift);
       largest[i] = peak;
-      float part = 0.f;
 #pragma unroll
-      for (float& x : s[i]) {
-        x = exponential(x - shift);
-        part += x;
-      }
-      total[i] = fmaf(total[i], keep[i], part);
+      for (float& x : s[i]) x = exponential(x - shift);
+      total[i] = fmaf(total[i], keep[i], Tiles::lane_sum(s[i]));
     }
     Tiles::add_product(sums, keep, s, shared.weights, shared.panel, v, first);
   }

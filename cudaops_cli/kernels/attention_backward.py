@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from cudaops_cli import kernels
 from cudaops_cli.gpu.plan import Plan, Traits
-from cudaops_cli.kernels import attention_backward_portable
+from cudaops_cli.kernels import attention_backward_hopper, attention_backward_portable
 from cudaops_cli.ops.problems import ITEM_BYTES, Attention, AttentionBackward
 
 
 def plans(problem: AttentionBackward, traits: Traits) -> Iterator[Plan]:
     """Every plan that applies, the fastest first."""
-    for plan in attention_backward_portable.plans(problem.forward, traits):
-        yield plan if problem.saved else _after_forward(plan, problem.forward, traits)
+    for family in (attention_backward_hopper, attention_backward_portable):
+        for plan in family.plans(problem.forward, traits):
+            yield plan if problem.saved else _after_forward(plan, problem.forward, traits)
 
 
 def _after_forward(plan: Plan, problem: Attention, traits: Traits) -> Plan:

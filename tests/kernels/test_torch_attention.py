@@ -1,4 +1,4 @@
-"""The swap for PyTorch's scaled_dot_product_attention: on the host, and on a GPU if there is one."""
+"""The swap for PyTorch's scaled_dot_product_attention: on the host and on a GPU."""
 
 import pytest
 

@@ -1,0 +1,30 @@
+// Moves tiles of a [batch, head, row, channel] tensor with TMA, one box for each panel.
+#pragma once
+
+#include "common/tile.cuh"
+#include "ptx/tma.cuh"
+
+struct Corner {
+  int row, head, batch;
+};
+
+// The whole tile counts toward the barrier's bytes.
+template <class Element, int kRows, int kRowBytes>
+__device__ __forceinline__ void load_tile(Tile<kRows, kRowBytes>& tile, const ptx::TensorMap& map,
+                                          Corner at, ptx::Mbarrier* barrier) {
+#pragma unroll
+  for (int panel = 0; panel < tile.kPanels; ++panel) {
+    const int channel = panel * kPanelBytes / sizeof(Element);
+    ptx::tma_load(tile.panel(panel), &map, barrier, channel, at.row, at.head, at.batch);
+  }
+}
+
+template <class Element, int kRows, int kRowBytes>
+__device__ __forceinline__ void store_tile(const ptx::TensorMap& map, Corner at,
+                                           Tile<kRows, kRowBytes>& tile) {
+#pragma unroll
+  for (int panel = 0; panel < tile.kPanels; ++panel) {
+    const int channel = panel * kPanelBytes / sizeof(Element);
+    ptx::tma_store(&map, tile.panel(panel), channel, at.row, at.head, at.batch);
+  }
+}

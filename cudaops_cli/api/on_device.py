@@ -50,15 +50,16 @@ def apply(request: Request) -> dict[str, Any]:
         addresses = {name: views[name].address for name in inputs}
         results, indirect = {}, []
         for name, shape, dtype in outputs:
-            if name not in targets:
-                view = gpu.empty(shape, dtype)
-            elif not _writable_in_place(view := views[_OUT + name], _OUT + name, views):
-                view = gpu.empty(shape, dtype)
-                indirect.append((views[_OUT + name], view))
-            addresses[name], results[name] = view.address, view.owner
+            target = views[_OUT + name] if name in targets else None
+            if target and _writable_in_place(target, _OUT + name, views):
+                addresses[name] = target.address
+                continue
+            results[name], addresses[name] = gpu.allocate(shape, dtype)
+            if target:
+                indirect.append((target.owner, results[name]))
         gpu.launch(program, addresses)
-        for target, view in indirect:
-            gpu.copy(target, view)
+        for pair in indirect:
+            gpu.copy(*pair)
     return results | targets
 
 
@@ -89,7 +90,7 @@ def _prepare(request: Request, gpu: arrays.Call, place: Placement) -> _Prepared:
         raise InputError(f"device is {place.device}, but the arrays are on GPU {gpu.index}")
     views = {name: gpu.views[name] for name in request.inputs}
     specs = {
-        name: Spec(view.shape, view.dtype, view.strides if view.aligned else None)
+        name: Spec(tuple(view.shape), view.dtype, view.strides if view.aligned else None)
         for name, view in views.items()
     }
     call = request.validate(specs)

@@ -155,7 +155,7 @@ class Judge:
         self._call = call
         self._entries = work.sample(call, 10**11, 1 << 28)
         wide = {name: x.double() for name, x in picked(call, inputs, self._entries).items()}
-        with peers.cudnn():
+        with peers.cudnn(), warnings.catch_warnings(action="ignore"):
             self._exact = peers.prepare(call, wide)()
         self._theirs: Tensors = {}
         self._allowed: dict[str, float] = {}

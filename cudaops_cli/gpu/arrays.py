@@ -21,16 +21,22 @@ __all__ = ["Call", "View", "on_gpu"]
 class Call:
     """The arrays of one call, their GPU and their stream. Use it in a `with` block."""
 
-    __slots__ = ("_framework", "_scope", "index", "stream", "views")
+    __slots__ = ("_framework", "_scope", "index", "signature", "stream", "views")
 
     def __init__(self, arrays: Mapping[str, Any], stream: object = None) -> None:
         self._framework = framework = frameworks.choose(arrays.values())
-        self.views = {name: framework.view(name, array) for name, array in arrays.items()}
-        places = {view.device for view in self.views.values()}
-        if len(places) > 1:
-            found = ", ".join(f"{name} on GPU {view.device}" for name, view in self.views.items())
-            raise InputError(f"the arrays must share one GPU; found {found}")
-        self.index = index = places.pop()
+        self.views: dict[str, View] = {}
+        layouts = []
+        for name, array in arrays.items():
+            self.views[name] = view = framework.view(name, array)
+            layouts.append((name, view.address % 16, view[2:]))
+        self.index = index = view.device
+        for view in self.views.values():
+            if view.device != index:
+                found = ", ".join(f"{name} on GPU {x.device}" for name, x in self.views.items())
+                raise InputError(f"the arrays must share one GPU; found {found}")
+        # All but the addresses: calls that agree in this and their options share a program.
+        self.signature = (device.get(index), *layouts)
         wanted = None if stream is None else _handle(stream)
         self._scope: AbstractContextManager[object] | None
         self.stream, self._scope = framework.enter(index, wanted)
@@ -44,34 +50,19 @@ class Call:
         if self._scope is not None:
             self._scope.__exit__(None, None, None)
 
-    @property
-    def signature(self) -> tuple[object, ...]:
-        """All but the addresses: calls that agree in this and their options share a program."""
-        return (
-            device.get(self.index),
-            *[
-                (name, x.shape, x.strides, x.dtype, x.address % 16)
-                for name, x in self.views.items()
-            ],
-        )
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
+        """A new dense array, and its address."""
+        return self._framework.allocate(shape, dtype, self.index)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
-        """A new dense array."""
-        return self._framework.view("", self._framework.empty(shape, dtype, self.index))
-
-    def copy(self, target: View, source: View) -> None:
-        """Queue a copy between arrays of one shape, whatever their strides and types."""
-        self._framework.copy(target.owner, source.owner)
-
-    def convert(self, view: View, dtype: str) -> View:
-        """A dense, aligned copy in the given type."""
-        result = self.empty(view.shape, dtype)
-        self.copy(result, view)
-        return result
+    def copy(self, target: Any, source: Any) -> None:
+        """Queue a copy between arrays of one shape, whatever their strides."""
+        self._framework.copy(target, source)
 
     def dense(self, view: View) -> View:
-        """The view itself if it is dense and aligned, or else a copy that is."""
-        return view if view.dense and view.aligned else self.convert(view, view.dtype)
+        """A dense, aligned copy."""
+        array, _ = self.allocate(view.shape, view.dtype)
+        self.copy(array, view.owner)
+        return self._framework.view("", array)
 
     def program(self, problem: Problem, family: Family | Literal["auto"] = "auto") -> Program:
         """The fastest program for the problem on the arrays' GPU."""
@@ -81,7 +72,7 @@ class Call:
         """Queue the program. Its scratch is added to `addresses`."""
         if program.scratch_bytes:
             # Dropping the block on return is safe: the pool reuses it only on this stream.
-            _block, base = self._framework.scratch(program.scratch_bytes, self.index)
+            _block, base = self._framework.allocate((program.scratch_bytes,), "uint8", self.index)
             for name, offset in program.scratch_offsets.items():
                 addresses[name] = base + offset
         program.start(addresses, self.stream)

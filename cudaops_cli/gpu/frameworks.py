@@ -43,11 +43,8 @@ class Framework(Protocol):
     def enter(self, index: int, stream: int | None) -> tuple[int, Scope]:
         """The stream to use (None is the current one), and a scope if it must be made current."""
 
-    def empty(self, shape: tuple[int, ...], dtype: str, index: int) -> Any:
-        """A new array from the current stream's pool."""
-
-    def scratch(self, size: int, index: int) -> tuple[object, int]:
-        """A block from the current stream's pool, and its address."""
+    def allocate(self, shape: tuple[int, ...], dtype: str, index: int) -> tuple[Any, int]:
+        """A new array from the current stream's pool, and its address."""
 
     def copy(self, target: Any, source: Any) -> None:
         """Queue a copy on the current stream."""
@@ -78,7 +75,8 @@ def _adopt(name: str, array: Any, from_dlpack: Any, from_interface: Any) -> Any:
 class _Torch:
     def __init__(self) -> None:
         self._torch = torch = import_module("torch")
-        self._types = {x: str(x)[6:] for x in vars(torch).values() if isinstance(x, torch.dtype)}
+        self._names = {x: str(x)[6:] for x in vars(torch).values() if isinstance(x, torch.dtype)}
+        self._types = {name: x for x, name in self._names.items()}
         self._devices = cache(lambda index: torch.device("cuda", index))
         # The public way to the current stream builds an object, which takes as long as a launch.
         self._current = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
@@ -92,17 +90,18 @@ class _Torch:
         if array.is_neg():
             array = array.resolve_neg()
         try:
-            return View(
+            fields = (
                 array,
                 array.data_ptr(),
-                tuple(array.shape),
+                array.shape,
                 array.stride(),
-                self._types[array.dtype],
+                self._names[array.dtype],
                 array.is_contiguous(),
                 array.get_device(),
             )
         except RuntimeError as error:
             raise InputError(f"{name} must be an ordinary strided tensor: {error}") from error
+        return tuple.__new__(View, fields)  # In a third of the constructor's time.
 
     def enter(self, index: int, stream: int | None) -> tuple[int, Scope]:
         current = self._current(index)
@@ -112,13 +111,9 @@ class _Torch:
         own = cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index)
         return stream, cuda.stream(own)
 
-    def empty(self, shape: tuple[int, ...], dtype: str, index: int) -> Any:
-        torch = self._torch
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._devices(index))
-
-    def scratch(self, size: int, index: int) -> tuple[object, int]:
-        block = self.empty((size,), "uint8", index)
-        return block, block.data_ptr()
+    def allocate(self, shape: tuple[int, ...], dtype: str, index: int) -> tuple[Any, int]:
+        array = self._torch.empty(size=shape, dtype=self._types[dtype], device=self._devices(index))
+        return array, array.data_ptr()
 
     def copy(self, target: Any, source: Any) -> None:
         target.detach().copy_(source.detach())
@@ -162,15 +157,12 @@ class _Cupy:
             with own:
                 yield
 
-    def empty(self, shape: tuple[int, ...], dtype: str, index: int) -> Any:
+    def allocate(self, shape: tuple[int, ...], dtype: str, index: int) -> tuple[Any, int]:
         try:
-            return self._cupy.empty(shape, np.dtype(dtype))
+            array = self._cupy.empty(shape, dtype)
         except MemoryError as error:
             raise MachineError(f"the GPU's memory is full: {error}") from error
-
-    def scratch(self, size: int, index: int) -> tuple[object, int]:
-        block = self.empty((size,), "uint8", index)
-        return block, block.data.ptr
+        return array, array.data.ptr
 
     def copy(self, target: Any, source: Any) -> None:
         target[...] = source

@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -103,7 +103,7 @@ class Program:
         self._starts = [function.start for function in functions]
         self._templates = list(map(_Template, plan.launches, functions))
         # The names of the buffers that the launches touch, scratch included.
-        self.buffers = tuple({hole[1]: None for x in self._templates for hole in x.holes})
+        self._buffers = tuple({hole[1]: None for x in self._templates for hole in x.holes})
         # For callers that carve all scratch out of one allocation.
         self.scratch_offsets: dict[str, int] = {}
         self.scratch_bytes = 0
@@ -111,16 +111,15 @@ class Program:
             self.scratch_offsets[name] = self.scratch_bytes
             self.scratch_bytes += round_up(max(size, 1), _SCRATCH_ALIGNMENT)
         self._encode = lru_cache(4 * _REMEMBERED_CALLS)(driver.encode)
-        self._blocks = lru_cache(_REMEMBERED_CALLS)(self._fill)
+        self._filled = lru_cache(_REMEMBERED_CALLS)(self._fill)
 
     def start(self, addresses: Mapping[str, int], stream: int) -> None:
         """Queue the launches. `addresses` names every input, output and scratch buffer."""
-        blocks = self._blocks(*[addresses[name] for name in self.buffers])
-        for start, block in zip(self._starts, blocks, strict=True):
+        for start, block in self._filled(*map(addresses.__getitem__, self._buffers)):
             start(block, stream)
 
-    def _fill(self, *values: int) -> list[bytearray]:
-        addresses = dict(zip(self.buffers, values, strict=True))
+    def _fill(self, *values: int) -> list[tuple[Callable[[bytearray, int], None], bytearray]]:
+        addresses = dict(zip(self._buffers, values, strict=True))
         blocks = []
         for template in self._templates:
             block = template.block.copy()
@@ -131,7 +130,7 @@ class Program:
                 else:
                     block[at : at + TENSOR_MAP_BYTES] = self._encode(tensor_map, address)
             blocks.append(block)
-        return blocks
+        return list(zip(self._starts, blocks, strict=True))
 
 
 def family_of(flags: NDArray[np.int32]) -> Ran:

@@ -58,7 +58,7 @@ class Emulated:
             self.driver.free(address)
 
     def put(self, array):
-        result = self.empty(array.shape, array.dtype.name, 0)
+        result, _ = self.allocate(array.shape, array.dtype.name, 0)
         result.memory[...] = array
         return result
 
@@ -72,14 +72,10 @@ class Emulated:
     def enter(self, index, stream):
         return 0, None
 
-    def empty(self, shape, dtype, index):
+    def allocate(self, shape, dtype, index):
         dtype = numpy_dtype(dtype)
-        block, _ = self.scratch(int(np.prod(shape)) * dtype.itemsize, index)
-        return EmulatedArray(self, block.view(dtype).reshape(shape))
-
-    def scratch(self, size, index):
-        self.addresses.append(address := self.driver.allocate(size))
-        return self.driver.buffers[address], address
+        self.addresses.append(address := self.driver.allocate(int(np.prod(shape)) * dtype.itemsize))
+        return EmulatedArray(self, self.driver.buffers[address].view(dtype).reshape(shape)), address
 
     def copy(self, target, source):
         self.copies += 1

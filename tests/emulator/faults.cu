@@ -89,6 +89,17 @@ CASE(wrong_parity) {
   data[threadIdx.x] = shared().values[threadIdx.x];
 }
 
+CASE(read_not_fenced) {
+  init_barrier();
+  if (threadIdx.x != 0) return;
+  for (int phase = 0; phase < 2; ++phase) {
+    start_load(shared().values, data);
+    ptx::mbarrier_wait(&shared().barrier, phase);
+    data[phase] = shared().values[0];
+    if (!faulty) ptx::fence_async_proxy();
+  }
+}
+
 CASE(store_not_awaited) {
   clear_tile();
   if (threadIdx.x != 0) return;

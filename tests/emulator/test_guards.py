@@ -23,6 +23,7 @@ REPORTS = {
     "bytes_never_come": "deadlock\nwaiting at the mbarrier at shared address 0x",
     "barrier_not_initialized": "mbarrier .* is not initialized",
     "wrong_parity": "is used while a bulk load is writing it",
+    "read_not_fenced": "which warp 0 read with no fence_async_proxy",
     "store_not_awaited": "is written while a wgmma or a bulk store is reading it",
     "missing_proxy_fence": "wgmma reads .* with no fence_async_proxy",
     "sums_written_early": "an accumulator was written before the wait",

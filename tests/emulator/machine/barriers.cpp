@@ -42,6 +42,7 @@ Barrier& arrive(int id, int threads, bool vote, bool wait) {
   barrier.expected = threads;
   ++barrier.arrived;
   barrier.votes += vote;
+  self->warp->drains += wait;
   if (wait) barrier.sleepers.push_back(self);
   try_release(barrier, self->block->alive);
   return barrier;

@@ -103,6 +103,12 @@ void start_load(std::vector<Piece> pieces, void* barrier) {
     if (chunk.readers || chunk.incoming)
       fail("a bulk load overwrites shared address %#x while %s it", shared_address(piece.shared),
            chunk.readers ? "a wgmma or a bulk store is reading" : "another is writing");
+    // An arrival at an mbarrier does not wait for the loads in front of it.
+    if (chunk.loader && chunk.loader->drains == chunk.loaded)
+      fail(
+          "a bulk load overwrites shared address %#x, which warp %d read with no "
+          "fence_async_proxy() since",
+          shared_address(piece.shared), chunk.loader->threads->index / kLanes);
     chunk = {.incoming = true};
   }
   loads.push_back({std::move(pieces), barrier, true});

@@ -84,6 +84,7 @@ using Sleepers = std::vector<Thread*>;
 struct Warp {
   Thread* threads;
   uint32_t alive, ready, converged;
+  uint32_t drains;  // Counts the instructions that wait for its loads from shared memory.
   void* requests[kLanes];
 };
 
@@ -111,7 +112,9 @@ struct Warpgroup {
 
 // What asynchronous instructions are doing with one chunk of shared memory.
 struct ChunkState {
-  uint32_t written;  // The block's fence count at the last ordinary store.
+  uint32_t written;    // The block's fence count at the last ordinary store.
+  const Warp* loader;  // The last to load from it, and that warp's `drains` at the time.
+  uint32_t loaded;
   uint16_t readers;
   bool incoming;
 };

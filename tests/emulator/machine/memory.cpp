@@ -53,6 +53,8 @@ uint32_t address_in(const Block& block, const void* pointer) {
   for (uint32_t i = address / kChunk; i * kChunk < address + bytes; ++i) {
     ChunkState& chunk = block.chunks[i];
     if (chunk.incoming) fail("shared address %#x is used while a bulk load is writing it", address);
+    chunk.loader = write ? nullptr : self->warp;
+    chunk.loaded = self->warp->drains;
     if (!write) continue;
     if (chunk.readers)
       fail("shared address %#x is written while a wgmma or a bulk store is reading it", address);
@@ -143,7 +145,10 @@ void begin_async_read(ChunkState& chunk, uint32_t address, const char* reader) {
   ++chunk.readers;
 }
 
-void fence_async_proxy() { ++self->block->fences; }
+void fence_async_proxy() {
+  ++self->block->fences;
+  ++self->warp->drains;
+}
 
 unsigned char* dynamic_shared() { return self->block->dynamic.start; }
 

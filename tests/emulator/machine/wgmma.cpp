@@ -216,6 +216,7 @@ void together(const Product* product, auto work) {
 
 void wgmma(const Product& product) {
   require_capability(9, "wgmma");
+  ++self->warp->drains;
   together(&product, [](Warpgroup& group) {
     if (!group.products[0]) fail("the threads of a warpgroup disagree about a wgmma");
     issue(group);

@@ -28,15 +28,16 @@ class Outcome(NamedTuple):
 
 
 class Memory:
-    """Device allocations that end together."""
+    """Device allocations that end together. Any thread may add to them."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.addresses: list[int] = []
 
     def allocate(self, size: int) -> int:
-        self.addresses.append(self._driver.allocate(size))
-        return self.addresses[-1]
+        address = self._driver.allocate(size)
+        self.addresses.append(address)
+        return address
 
     def upload(self, array: NDArray[Any]) -> int:
         """Copy an array as it lies in memory, gaps included, so that its strides still hold."""

@@ -2,6 +2,9 @@
 
 import copy
 import json
+import shlex
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -217,3 +220,13 @@ def test_the_judge_sees_an_error_outside_its_sample(monkeypatch):
         wrong = y.clone()
         wrong[entry] *= factor
         assert not judge.ours({"y": wrong})[0]
+
+
+@pytest.mark.gpu_only
+@pytest.mark.parametrize(("flags", "code"), [("", 0), ("--scale 1", 1)])
+def test_the_file_benchmark_needs_the_two_programs_to_agree(flags, code):
+    peer = f"{shlex.quote(sys.executable)} -m cudaops_cli flash-attn --backend cpu {flags}"
+    command = [sys.executable, "-m", "scripts.bench_files", peer, "--cases=t02", "--repeats=1"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == code, done.stderr
+    assert ("results for t02 differ" if code else "least speedup") in done.stdout + done.stderr

@@ -108,6 +108,12 @@ class Report:
         """The names of the known faults that reproduce the result."""
         return tuple({cause.name: None for x in self.findings for cause in x.causes})
 
+    @property
+    def summary(self) -> str:
+        """The most telling line of a failure."""
+        finding = next(x for x in self.findings if not x.ok)
+        return finding.causes[0].text if finding.causes else finding.headline()
+
     def as_json(self) -> dict[str, Any]:
         """The report as `--json` prints it."""
         return {

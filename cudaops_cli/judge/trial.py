@@ -1,7 +1,8 @@
 """One result held against what an oracle expects, piece by piece."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,22 @@ from cudaops_cli.judge.bounds import Expectations, Oracle
 from cudaops_cli.judge.bounds.model import Expected
 from cudaops_cli.judge.compare import Comparison, Summary, Tally, compare, summarize, within
 from cudaops_cli.judge.pieces import Piece
+from cudaops_cli.judge.plot import ErrorMap
 from cudaops_cli.judge.rule import Rule
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A result, and what it is to be compared with."""
+    """What some of a call's outputs are to be compared with."""
 
     oracle: Oracle
-    got: Tensors
+    names: tuple[str, ...]
     answer: Tensors | None  # Stands in for the oracle's values, but not for its bounds.
     rule: Rule
 
-    def pieces(self, *budget: Any) -> Iterator[Piece[Any]]:
+    def pieces(self) -> Iterator[Piece[Any]]:
         """The pieces that give some of the result."""
-        return (x for x in self.oracle.pieces(*budget) if x.writes.keys() & self.got.keys())
+        return (x for x in self.oracle.pieces() if x.writes.keys() & self.names)
 
     def ruled(self, expected: Expected) -> Expected:
         """The expectation under the user's tolerance, if there is one."""
@@ -35,18 +37,21 @@ class Trial:
         free = np.asarray(expected.drift) == np.inf
         return fixed._replace(drift=np.where(free, np.inf, fixed.drift), tainted=expected.tainted)
 
-    def compare(self, piece: Piece[Any]) -> dict[str, Comparison]:
+    def expect(self, piece: Piece[Any], solved: Expectations) -> Expectations:
+        """What the piece's part of each tensor is held against, given the oracle's solution."""
+        found = self.oracle.finish(
+            piece, {name: solved[name] for name in solved.keys() & self.names}
+        )
+        blocks = {name: block for name, block in piece.writes.items() if name in self.names}
+        return {
+            name: self.ruled(self._answered(name, x, found.get(name))) for name, x in blocks.items()
+        }
+
+    def compare(self, piece: Piece[Any], got: Tensors) -> dict[str, Comparison]:
         """The piece's part of each tensor, compared."""
-        names = [name for name in piece.writes if name in self.got]
-        found: Expectations = {}
-        if self.answer is None or not self.rule.fixed:
-            found = self.oracle.expect(piece)
-        results = {}
-        for name in names:
-            block = piece.writes[name]
-            expected = self.ruled(self._answered(name, block, found.get(name)))
-            results[name] = compare(read(self.got[name], block), expected)
-        return results
+        solved = {} if self.answer and self.rule.fixed else self.oracle.solve(piece)
+        expected = self.expect(piece, solved).items()
+        return {name: compare(read(got[name], piece.writes[name]), x) for name, x in expected}
 
     def _answered(self, name: str, block: Block, expected: Expected | None) -> Expected:
         if self.answer is None:
@@ -60,12 +65,20 @@ class Trial:
             value = np.where(expected.tainted & ~np.isfinite(value), expected.value, value)
         return expected._replace(value=value)
 
-    def tallies(self) -> dict[str, Tally]:
-        """Compare everything."""
-        shapes = {name: self.oracle.call.outputs[name].shape for name in self.got}
+    def passes(self, got: Tensors) -> bool:
+        """Whether everything passes. It stops at the first piece that does not."""
+        found = in_parallel(partial(self.compare, got=got), self.pieces())
+        return all(comparison.ok for piece in found for comparison in piece.values())
+
+    def tallies(self, got: Tensors, maps: Mapping[str, ErrorMap]) -> dict[str, Tally]:
+        """Compare everything, and draw the errors of the tensors that have a map."""
+        shapes = {name: self.oracle.call.outputs[name].shape for name in self.names}
 
         def summaries(piece: Piece[Any]) -> dict[str, Summary]:
-            compared = self.compare(piece).items()
+            compared = self.compare(piece, got).items()
+            for name, comparison in compared:
+                if name in maps:
+                    maps[name].add(piece.writes[name], comparison.shares())
             return {name: summarize(x, piece.writes[name], shapes[name]) for name, x in compared}
 
         tallies = {name: Tally(name, shape) for name, shape in shapes.items()}

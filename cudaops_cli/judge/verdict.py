@@ -1,9 +1,12 @@
 """Judge a result from its input: what `verify`, `test`, `--expect` and `--check` all call."""
 
+from dataclasses import replace
+
 from cudaops_cli.errors import InputError
 from cudaops_cli.judge.blocks import Tensors
-from cudaops_cli.judge.bounds import Oracle, gpu_for
-from cudaops_cli.judge.bounds.model import Arithmetic
+from cudaops_cli.judge.bounds import Oracle
+from cudaops_cli.judge.diagnose import diagnose
+from cudaops_cli.judge.plot import ErrorMap, Plot
 from cudaops_cli.judge.report import Report
 from cudaops_cli.judge.rule import DERIVED, Rule
 from cudaops_cli.judge.trial import Trial
@@ -20,8 +23,13 @@ def verify(
     rule: Rule = DERIVED,
     backend: str = "auto",
     device: int | None = None,
+    explain: bool = True,
+    plot: Plot | None = None,
 ) -> Report:
-    """Judge the tensors in `got`, against `answer` if there is one and else against float64."""
+    """Judge the tensors in `got`, against `answer` if there is one and else against float64.
+
+    `explain` looks for the place and cause of a failure, and `plot` gets a map of the errors.
+    """
     names = [name for name in call.outputs if name in got and (answer is None or name in answer)]
     if not names or got.keys() - call.outputs.keys():
         raise InputError(
@@ -33,10 +41,29 @@ def verify(
             raise InputError(f"the answer's {name} {text}")
         if text := _misshapen(call, name, got):
             return Report.failed(f"{name} {text}")
-    arithmetic = Arithmetic(call.dtype, rule.precision or "float32")
-    oracle = Oracle(call, inputs, arithmetic, gpu_for(call, backend, device), 1 + bool(answer))
-    trial = Trial(oracle, {name: got[name] for name in names}, answer, rule)
-    return Report(str(rule), tuple(tally.finding() for tally in trial.tallies().values()))
+    oracle = Oracle.of(call, inputs, rule, backend, device, answered=answer is not None)
+    trial = Trial(oracle, tuple(names), answer, rule)
+    maps = {name: ErrorMap(call.op.tensor(name), got[name].shape) for name in names if plot}
+    tallies = trial.tallies(got, maps).values()
+    findings = [
+        x.finding() if x.ok or not explain else diagnose(trial, got[x.name], x) for x in tallies
+    ]
+    if plot:
+        plot.draw(maps.values(), f"{call.op.name}: error as a share of {rule}")
+    unexplained = explain and not all(x.ok or x.causes for x in findings)
+    return Report(str(rule), tuple(findings), _wider_precision(trial, got) if unexplained else ())
+
+
+def _wider_precision(trial: Trial, got: Tensors) -> tuple[str, ...]:
+    """A hint for a result that no known fault explains, but that coarser arithmetic could give."""
+    if trial.rule != DERIVED:
+        return ()
+    for precision in ("float16", "tf32", "bfloat16"):
+        arithmetic = replace(trial.oracle.arithmetic, precision=precision)
+        wider = replace(trial, oracle=replace(trial.oracle, arithmetic=arithmetic))
+        if wider.passes(got):
+            return (f"no known fault reproduces this, but it passes with --precision {precision}",)
+    return ()
 
 
 def _misshapen(call: Call, name: str, tensors: Tensors) -> str | None:

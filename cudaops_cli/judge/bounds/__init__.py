@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cudaops_cli.errors import MachineError
+from cudaops_cli import execute
 from cudaops_cli.judge.blocks import Tensors, shape_of
 from cudaops_cli.judge.bounds import attention, rowwise, windows
 from cudaops_cli.judge.bounds.model import Arithmetic, Expected
 from cudaops_cli.judge.pieces import Budget, Piece, cut
+from cudaops_cli.judge.rule import DERIVED, Rule
 from cudaops_cli.ops import problems
 from cudaops_cli.ops.declaration import Call
 
@@ -43,6 +44,20 @@ class Oracle:
     device: "Device | None" = None
     roundings: int = 1  # Two, when results are held against an answer that was itself rounded.
 
+    @classmethod
+    def of(
+        cls,
+        call: Call,
+        inputs: Tensors,
+        rule: Rule = DERIVED,
+        backend: str = "auto",
+        device: int | None = None,
+        answered: bool = False,
+    ) -> "Oracle":
+        """An oracle for the rule's arithmetic, on the GPU if that is worth it."""
+        arithmetic = Arithmetic(call.dtype, rule.precision or "float32")
+        return cls(call, inputs, arithmetic, _gpu_for(call, backend, device), 1 + answered)
+
     def pieces(self, budget: Budget | None = None) -> Iterator[Piece[Any]]:
         """The call in pieces of a size that suits the hardware."""
         return cut(self.call, self.inputs, budget or (_GPU_BUDGET if self.device else Budget()))
@@ -72,19 +87,12 @@ class Oracle:
         return results
 
 
-def gpu_for(call: Call, backend: str, index: int | None) -> "Device | None":
+def _gpu_for(call: Call, backend: str, index: int | None) -> "Device | None":
     """The GPU that should compute the call's float64 answer, if any should."""
     problem = call.problem
-    if backend == "cpu" or not isinstance(problem, problems.Attention):
+    if not isinstance(problem, problems.Attention):
         return None
     scores = problem.batch * problem.heads * problem.queries * problem.keys
     if backend == "auto" and scores < _GPU_SCORES:
         return None
-    from cudaops_cli.gpu import device
-
-    try:
-        return device.get(index or 0)
-    except MachineError:
-        if backend == "cuda":
-            raise
-        return None
+    return execute.select(backend, index)[0]

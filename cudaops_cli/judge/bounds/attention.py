@@ -159,6 +159,9 @@ def _score_gradients(
     # One error in D reaches all of a row's keys, so it does not average out along the row.
     drift = p.value * (d_drift + d_noise)
     noise = np.sqrt(variance) * np.abs(factor) + arithmetic.underflow * (p.value > 0)
+    if cap := operands.problem.softcap:
+        # The slope 1 - tanh^2 cancels where the cap binds, so its error is absolute.
+        noise += np.abs(p.value * gap * operands.problem.scale) * np.sqrt(scores.variance) * 2 / cap
     return Expected(p.value * gap * factor, noise, drift * np.abs(factor))
 
 

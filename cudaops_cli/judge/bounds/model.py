@@ -19,7 +19,7 @@ UNITS = {"float32": U, "tf32": 2.0**-10, "float16": 2.0**-11, "bfloat16": 2.0**-
 # value that shares a scale.
 SPLIT_FLOOR = 2.0**-33
 
-_LARGEST = {"float32": 3.4028e38, "float16": 65504.0, "bfloat16": 3.3895e38}
+_LARGEST = {"float32": 3.4028e38, "tf32": 3.4e38, "float16": 65504.0, "bfloat16": 3.3895e38}
 _FLUSHED = 2.0**-120  # Results and terms near float32's subnormals may be flushed to zero.
 _HALF = np.finfo(np.float16)
 # One addition to a running sum s adds a variance of 0.18 (U s)^2 on average over a binade. The
@@ -106,7 +106,8 @@ class Arithmetic:
         stored = "float32" if self.precision == "tf32" else self.precision
         unit = max(UNITS[dtype], UNITS[stored])
         floor = 2 * self.underflow if "float16" in (dtype, stored) else _FLUSHED
-        drift = expected.drift + times * unit * np.abs(expected.value) + floor
+        size = np.fmin(np.abs(expected.value), _LARGEST[dtype])  # A NaN must not reach the drift.
+        drift = expected.drift + times * unit * size + floor
         largest = min(_LARGEST[dtype], _LARGEST[stored])
         return expected._replace(drift=drift, largest=largest)
 

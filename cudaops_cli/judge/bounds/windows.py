@@ -41,13 +41,17 @@ def _finished(
     return Expected(total, noise, drift, ~np.isfinite(squares.sum(together, keepdims=True)))
 
 
+def padding(window: problems.Window) -> list[tuple[int, int]]:
+    """How far the windows reach before and after the image, along each axis."""
+    extent = np.multiply(np.subtract(window.size, 1), window.dilation) + 1
+    reach = np.multiply(np.subtract(window.output, 1), window.stride) + extent
+    after = np.maximum(reach - window.before - window.image, 0)
+    return list(zip(window.before, after.tolist(), strict=True))
+
+
 def _beside_padding(expected: Expected, window: problems.Window) -> Expected:
     """Leave open what a non-finite factor gives: kernels multiply the padding by it, or skip it."""
-    axes = zip(
-        window.output, window.stride, window.size, window.dilation, window.image, strict=True
-    )
-    overhangs = any((n - 1) * step + (k - 1) * gap >= size for n, step, k, gap, size in axes)
-    if not overhangs and not any(window.before):
+    if not np.any(padding(window)):
         return expected
     return expected._replace(drift=np.where(np.isfinite(expected.value), expected.drift, np.inf))
 

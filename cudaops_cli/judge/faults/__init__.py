@@ -1,0 +1,24 @@
+"""Private. The known faults. Each is computed, to explain a result or to audit a suite."""
+
+from collections.abc import Callable, Iterator
+
+from cudaops_cli.judge.faults import attention, base, rowwise, windows
+from cudaops_cli.judge.faults.base import Fault
+from cudaops_cli.ops.declaration import Operation
+
+_FAULTS: dict[str, Callable[[], Iterator[Fault]]] = {
+    "flash-attn": attention.forward,
+    "flash-attn-bwd": attention.backward,
+    "conv-fwd": windows.convolution,
+    "conv-bwd": windows.convolution_backward,
+    "maxpool": windows.pooling,
+    "maxpool-bwd": windows.pooling_backward,
+    "gelu-bwd": rowwise.gelu_backward,
+    "softmax": rowwise.softmax,
+    "lse": rowwise.log_sum_exp,
+}
+
+
+def known(op: Operation) -> list[Fault]:
+    """The operation's faults, in the order in which they are tried."""
+    return [*_FAULTS[op.name](), *base.lower_precision()]

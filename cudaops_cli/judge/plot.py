@@ -1,0 +1,83 @@
+"""A picture of where the errors are."""
+
+import io
+from collections.abc import Collection
+from importlib.util import find_spec
+from math import prod
+from pathlib import Path
+from threading import Lock
+
+import numpy as np
+
+from cudaops_cli.errors import InputError, MachineError
+from cudaops_cli.files import FileName, output
+from cudaops_cli.judge.blocks import Block, Floats, spans
+from cudaops_cli.ops.tensors import Shape, Tensor, dense_strides, show
+
+_CELLS = (512, 256)
+_RANGE = 1e3  # Colours run from the bound over this to the bound times this.
+_FORMATS = ("png", "svg", "pdf")
+
+
+class ErrorMap:
+    """A tensor as a matrix, the last axis across, each cell with the worst error that it covers."""
+
+    def __init__(self, tensor: Tensor, shape: Shape) -> None:
+        self.name = tensor.name
+        self.shape: Shape = shape or (1,)
+        self.axes = tensor.axis_names(len(self.shape))
+        self.size = prod(self.shape[:-1]), prod(self.shape[-1:])
+        self.cells = np.zeros(np.minimum(self.size, _CELLS))
+        self._lock = Lock()
+
+    def add(self, block: Block, shares: Floats) -> None:
+        """Take in a block's errors, as shares of their bounds. Any thread may call this."""
+        *leading, last = (np.arange(span.start, span.stop) for span in spans(block, self.shape))
+        steps = zip(
+            np.meshgrid(*leading, indexing="ij"),
+            dense_strides(self.shape[: len(leading)]),
+            strict=True,
+        )
+        rows = np.ravel(sum(index * step for index, step in steps))
+        down, across = (
+            rows * len(self.cells) // self.size[0],
+            last * self.cells.shape[1] // self.size[1],
+        )
+        with self._lock:
+            np.maximum.at(self.cells, (down[:, None], across), shares.reshape(len(rows), -1))
+
+
+class Plot:
+    """A picture to be drawn into a file that is none of `inputs`."""
+
+    def __init__(self, path: FileName, inputs: Collection[FileName] = ()) -> None:
+        self._path, self._inputs, self._format = path, inputs, Path(path).suffix.lower()[1:]
+        if self._format not in _FORMATS:
+            raise InputError(f"cannot draw {path}: its name must end in .{' or .'.join(_FORMATS)}")
+        if find_spec("matplotlib") is None:
+            raise MachineError("--plot needs matplotlib; fix: pip install matplotlib")
+
+    def draw(self, maps: Collection[ErrorMap], title: str) -> None:
+        """Write the maps side by side."""
+        from matplotlib.colors import LogNorm
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(2 + 4.5 * len(maps), 6), layout="constrained")
+        panels = figure.subplots(1, len(maps), squeeze=False)[0]
+        for panel, errors in zip(panels, maps, strict=True):
+            rows, columns = errors.size
+            image = panel.imshow(
+                errors.cells.clip(1 / _RANGE, _RANGE),
+                norm=LogNorm(1 / _RANGE, _RANGE),
+                cmap="RdBu_r",
+                aspect="auto",
+                interpolation="nearest",
+                extent=(0, columns, rows, 0),
+            )
+            panel.set_title(f"{errors.name} {show(errors.shape)}")
+            panel.set(xlabel=errors.axes[-1], ylabel=", then ".join(errors.axes[:-1]))
+        figure.colorbar(image, ax=panels, label="error / bound (red fails)")
+        figure.suptitle(title)
+        content = io.BytesIO()
+        figure.savefig(content, format=self._format, dpi=120)
+        output.write_bytes(self._path, content.getvalue(), inputs=self._inputs)

@@ -30,7 +30,7 @@ struct Problem {
   int64_t mask_batch, mask_head, mask_query, mask_key;
   double scale, softcap;  // A soft cap of 0 is none.
   double product_rate, result_rate, constant_rate;
-  double small;  // Added to the square of every input but zero.
+  double small;  // Added to the square of every input.
 };
 
 struct Head {
@@ -43,7 +43,7 @@ struct Score {
 
 using Tile = double[kLanes][kLanes + 1];
 
-__device__ double square(double x, double small) { return x == 0 ? 0 : x * x + small; }
+__device__ double square(double x, double small) { return x * x + small; }
 
 __device__ double warp_total(double x) {
   for (int step = kLanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(~0u, x, step);
@@ -77,8 +77,7 @@ __device__ Score finish_score(const Problem& p, const Head& head, int64_t row, i
 // The scores of this warp's rows against this lane's key. The whole block calls it.
 template <bool kWithVariance>
 __device__ void score_tile(const Problem& p, const Head& head, int64_t first_row, int64_t first_key,
-                           Score (&scores)[kWarpRows]) {
-  __shared__ Tile q, k;
+                           Tile& q, Tile& k, Score (&scores)[kWarpRows]) {
   const int lane = threadIdx.x % kLanes, own = threadIdx.x / kLanes * kWarpRows;
   double dot[kWarpRows] = {}, squares[kWarpRows] = {};
   for (int64_t first = 0; first < p.depth; first += kLanes) {
@@ -90,7 +89,7 @@ __device__ void score_tile(const Problem& p, const Head& head, int64_t first_row
       k[r][lane] = channel < p.depth && key < p.keys ? head.k[key * p.depth + channel] : 0;
     }
     __syncthreads();
-    for (int c = 0; c < kLanes; ++c) {
+    for (int c = 0; c < kLanes && first + c < p.depth; ++c) {
       const double y = k[lane][c];
       for (int r = 0; r < kWarpRows; ++r) {
         const double x = q[own + r][c];
@@ -106,7 +105,7 @@ __device__ void score_tile(const Problem& p, const Head& head, int64_t first_row
 extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
     attention_moments(const float* q, const float* k, const float* v, const float* mask,
                       double* channels, double* rows, const Problem p) {
-  __shared__ Tile weights, sways;
+  __shared__ Tile q_tile, k_tile, weights, sways;
   const int lane = threadIdx.x % kLanes, own = threadIdx.x / kLanes * kWarpRows;
   const int64_t tiles = (p.queries + kRows - 1) / kRows;
   const int64_t pair = blockIdx.x / tiles, first_row = blockIdx.x % tiles * kRows;
@@ -122,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
   double top[kWarpRows], total[kWarpRows] = {}, lse[kWarpRows];
   for (double& x : top) x = -INFINITY;
   for (int64_t first_key = begin; first_key < end; first_key += kLanes) {
-    score_tile<false>(p, head, first_row, first_key, scores);
+    score_tile<false>(p, head, first_row, first_key, q_tile, k_tile, scores);
     for (int r = 0; r < kWarpRows; ++r) {
       const double s = scores[r].value;
       if (s > top[r]) {
@@ -141,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kLanes)
 
   double by_channel[3][kWarpRows][kLaneChannels] = {}, by_row[4][kWarpRows] = {};
   for (int64_t first_key = begin; first_key < end; first_key += kLanes) {
-    score_tile<true>(p, head, first_row, first_key, scores);
+    score_tile<true>(p, head, first_row, first_key, q_tile, k_tile, scores);
     for (int r = 0; r < kWarpRows; ++r) {
       const auto [s, variance] = scores[r];
       const double weight = total[r] == 0 ? 0 : exp(s - top[r]) / total[r];

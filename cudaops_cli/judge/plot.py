@@ -26,7 +26,7 @@ class ErrorMap:
         self.name = tensor.name
         self.shape: Shape = shape or (1,)
         self.axes = tensor.axis_names(len(self.shape))
-        self.size = prod(self.shape[:-1]), prod(self.shape[-1:])
+        self.size = prod(self.shape[:-1]), self.shape[-1]
         self.cells = np.zeros(np.minimum(self.size, _CELLS))
         self._lock = Lock()
 
@@ -35,14 +35,12 @@ class ErrorMap:
         *leading, last = (np.arange(span.start, span.stop) for span in spans(block, self.shape))
         steps = zip(
             np.meshgrid(*leading, indexing="ij"),
-            dense_strides(self.shape[: len(leading)]),
+            dense_strides(self.shape[:-1]),
             strict=True,
         )
         rows = np.ravel(sum(index * step for index, step in steps))
-        down, across = (
-            rows * len(self.cells) // self.size[0],
-            last * self.cells.shape[1] // self.size[1],
-        )
+        down = rows * len(self.cells) // self.size[0]
+        across = last * len(self.cells[0]) // self.size[1]
         with self._lock:
             np.maximum.at(self.cells, (down[:, None], across), shares.reshape(len(rows), -1))
 

@@ -69,12 +69,14 @@ class Arithmetic:
         """The relative error that truncation gives a short sum of products."""
         return 16 * U + (self.operand if self.precision == "tf32" else 0.0)
 
+    @property
+    def small(self) -> float:
+        """Added to an input's square: float16 rounds anything below its root as coarsely."""
+        return float(_HALF.smallest_normal) ** 2 if self.precision == "float16" else 0.0
+
     def square(self, operand: Floats) -> Floats:
-        """An input squared; one that float16 would round coarsely counts as larger."""
-        squares = operand * operand
-        if self.precision == "float16":
-            squares += float(_HALF.smallest_normal) ** 2 * (operand != 0)
-        return squares
+        """An input squared, as a measure of its rounding error."""
+        return operand * operand + self.small if self.small else operand * operand
 
     def product_variance(self, count: Floats | float) -> Floats | float:
         """A sum of `count` products has this variance for each unit of its terms' squares."""

@@ -86,8 +86,7 @@ def on_gpu(operands: Operands, v: Floats, device: "Device") -> Moments:
         steps = [x * (size > 1) for x, size in zip(Spec(shape, "").steps, shape, strict=True)]
     sizes = (problem.heads, problem.kv_heads, problem.queries, problem.keys, problem.depth)
     sizes_and_band = (*sizes, problem.value_depth, problem.lowest, problem.highest)
-    small = float(operands.arithmetic.square(np.array([2.0**-149]))[0])
-    numbers = (problem.scale, problem.softcap or 0, *operands.rates, small)
+    numbers = (problem.scale, problem.softcap or 0, *operands.rates, operands.arithmetic.small)
     arguments: tuple[Argument, ...] = (
         *map(Pointer, ("q", "k", "v", None if mask is None else "mask", "channels", "rows")),
         (*np.array([*sizes_and_band, *steps], np.int64), *np.array(numbers, np.float64)),

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import click
@@ -55,10 +56,10 @@ class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if self.takes_op:
             # Which flags exist depends on OP, so it has to be found before anything is parsed.
-            words = (
-                word.removeprefix("--op=").replace("_", "-") for word in [self.name or "", *args]
-            )
-            ctx.meta["operation"] = next((OPERATIONS[w] for w in words if w in OPERATIONS), None)
+            words = [part for word in args for part in word.split("=", 1)]
+            named = [value for flag, value in pairwise(words) if flag == "--op"]
+            names = (word.replace("_", "-") for word in [self.name or "", *named, *words])
+            ctx.meta["operation"] = next((OPERATIONS[x] for x in names if x in OPERATIONS), None)
             ctx.params["options"] = {}
         return super().parse_args(ctx, args)
 

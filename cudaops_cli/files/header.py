@@ -31,8 +31,9 @@ def read_call(op: Operation, source: Source, options: Options) -> Call:
         call = sizes.from_header(op, header, options)
     except InputError as error:
         reason = str(error).removeprefix(f"{op.name}: ")
-        causes = [_found(source), *_wrong_file(op, source, options)]
-        raise _refusal(op, source, f"{says}, but {reason}", causes) from None
+        causes = _wrong_file(op, source, options)
+        causes = causes or [f"Most likely {cause}." for cause in _other_operation(op, source)]
+        raise _refusal(op, source, f"{says}, but {reason}", [_found(source), *causes]) from None
     expected = Layout.of_input(call).size
     if _has_size(source, expected):
         return call
@@ -128,6 +129,11 @@ def _wrong_file(op: Operation, source: Source, options: Options) -> list[str]:
     return []
 
 
+def _other_operation(op: Operation, source: Source) -> list[str]:
+    others = [other.name for other in matching(source) if other is not op]
+    return [f"it is an input of {' or '.join(others)}"] if others else []
+
+
 def _wrong_size(call: Call, source: Source, expected: int) -> str:
     """The likely cause, where the header is sound but the data is not the size that it says."""
     op, start = call.op, _start(call.op)
@@ -135,8 +141,7 @@ def _wrong_size(call: Call, source: Source, expected: int) -> str:
     causes = []
     if dtype := other_width(found - start, expected - start):
         causes.append(f"it holds {dtype}, not float32")
-    if others := [other.name for other in matching(source) if other is not op]:
-        causes.append(f"it is an input of {' or '.join(others)}")
+    causes += _other_operation(op, source)
     if not causes:
         causes.append("it is cut short" if found < expected else "it is too long")
         causes.append("its header is wrong")

@@ -168,6 +168,12 @@ def test_inspect_tells_raw_inputs_from_results(cli, case):
     assert "dy    float32  [2,3,3]" in cli("inspect pool.bin --op maxpool-bwd --size 3").out
 
 
+def test_a_file_named_like_an_operation_is_not_taken_for_op(cli):
+    cli("gen lse softmax --shape 1,3,2")
+    assert cli("inspect softmax --op lse --base e --json").json()["input_of"] == ["lse"]
+    cli("lse softmax maxpool --base e --backend cpu")
+
+
 def test_json_is_strict(capsys):
     common.print_json([float("nan"), -float("inf"), 0.1])
     assert json.loads(capsys.readouterr().out) == ["nan", "-inf", 0.1]

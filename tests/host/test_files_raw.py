@@ -134,6 +134,12 @@ def test_an_endless_input_is_refused(cli):
     assert "at least" in cli("flash-attn /dev/zero out.bin", code=2).err
 
 
+@pytest.mark.parametrize("name", ["lse", "conv-fwd", "softmax"])
+def test_the_operation_that_a_file_is_for_is_named(cli, name):
+    Path("in.bin").write_bytes(CLEAN)
+    assert "an input of flash-attn" in cli(f"{name} in.bin out.bin", code=2).err
+
+
 def test_a_forgotten_option_is_suggested(cli):
     cli("gen conv-bwd in.bin --shape 2,8,8,4,4,3 --stride 2")
     assert "--stride" in cli("conv-bwd in.bin out.bin", code=2).err

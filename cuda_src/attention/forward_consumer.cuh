@@ -3,9 +3,8 @@
 
 #include "attention/forward_layout.cuh"
 #include "attention/online_softmax.cuh"
-#include "ptx/wgmma.cuh"
 
-using Operand = std::conditional_t<kSplit, __half, Element>;
+using Operand = OperandOf<Element>;
 using Output = std::conditional_t<PARTIAL, float, Element>;
 
 struct Results {
@@ -14,46 +13,6 @@ struct Results {
   RowState* rows;   // With PARTIAL, in place of lse: [part][head][query].
   uint8_t* redo;    // [part][head][64 queries][warp]
 };
-
-enum Piece { kHi, kLo };
-constexpr int kPieces = kSplit ? 2 : 1;
-
-// 64 rows of kColumns values, as wgmma's A operand.
-template <int kColumns>
-struct Fragments {
-  static constexpr int kSteps = kColumns / kWgmmaDepth;
-  uint32_t pieces[kPieces][kSteps][4];
-
-  // Sets elements i and i + 1 of the accumulator layout.
-  __device__ __forceinline__ void set(int i, float first, float second) {
-    if constexpr (kSplit) {
-      split(first, second, pair(kHi, i), pair(kLo, i));
-    } else {
-      pair(kHi, i) = pack<Operand>(first, second);
-    }
-  }
-
-  __device__ __forceinline__ uint32_t& pair(int piece, int i) { return pieces[piece][i / 8][i / 2 % 4]; }
-
-  __device__ __forceinline__ void pin() {
-#pragma unroll
-    for (int i = 0; i < kPieces * kSteps; ++i) ptx::pin_registers(pieces[i / kSteps][i % kSteps]);
-  }
-};
-
-// Issues one matrix product as calls of issue(piece of A, piece of B, step, whether not the first),
-// with the small terms first.
-template <int kSteps, class Issue>
-__device__ __forceinline__ void issue_product(Issue issue) {
-  constexpr int kTerms = kSplit ? 3 : 1;
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int i = 0; i < kTerms * kSteps; ++i) {
-    const int term = i / kSteps;
-    issue(kSplit && term == 0 ? kLo : kHi, term == 1 ? kLo : kHi, i % kSteps, i > 0);
-  }
-  ptx::wgmma_commit();
-}
 
 __host__ __device__ constexpr int byte_of(int piece, int channel) { return (piece * kDepth + channel) * sizeof(Operand); }
 
@@ -128,6 +87,8 @@ class Consumer {
       ptx::wgmma_wait<1>();
       weigh(s, keys, tile, decay);
       ptx::pin_registers(s);
+      // This passes at once, but its loop keeps ptxas from lifting the wait above the softmax.
+      shared_.ready().wait(values);
       ptx::wgmma_wait<0>();
       end_values(sums, values);
       keep_weights(s);
@@ -176,15 +137,16 @@ class Consumer {
     const Place place = cursor_.take();
     shared_.ready().wait(place);
     read_queries(shared_.stages[place.stage], first_row % kKeys);
+    ptx::fence_async_proxy();  // Or the next copy into the stage can overtake the reads.
     shared_.freed.arrive(place);
     if constexpr (kQueryStages > 1) pass_stages(kQueryStages - 1 - first_row / kKeys);
 #if !QREGS
     ptx::named_sync(kQueryBarrier + index_, kWarpgroup);
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
+    for (int piece = 0; piece < q_.kPieces; ++piece) {
 #pragma unroll
       for (int i = 0; i < kDepth / 2; i += 2) {
-        shared_.queries[index_].at<uint32_t>(row(row_of(i)), byte_of(piece, column() + column_of(i))) = q_.pair(piece, i);
+        shared_.queries[index_].at<uint32_t>(thread_row(row_of(i)), byte_of(piece, thread_column() + column_of(i))) = q_.pair(piece, i);
       }
     }
     ptx::fence_async_proxy();
@@ -196,7 +158,7 @@ class Consumer {
   __device__ __forceinline__ void read_queries(KeyTile& tile, int first_row) {
     using Pair = std::conditional_t<kSplit, float2, uint32_t>;
     const auto pair = [&](int i) -> auto {
-      return tile.at<Pair>(first_row + row(row_of(i)), (column() + column_of(i)) * sizeof(Element));
+      return tile.at<Pair>(first_row + thread_row(row_of(i)), (thread_column() + column_of(i)) * sizeof(Element));
     };
     if constexpr (kSplit) {
       float2 x[kDepth / 4];
@@ -228,7 +190,7 @@ class Consumer {
   __device__ __forceinline__ void start_scores(Scores& s, Place keys) {
     shared_.ready().wait(keys);
     const KeyTile& k = shared_.stages[keys.stage];
-    issue_product<kDepth / kWgmmaDepth>([&](Piece a, Piece b, int step, bool accumulate) {
+    issue_product<Element, kDepth / kWgmmaDepth>([&](Piece a, Piece b, int step, bool accumulate) {
       const uint64_t key_operand = k.operand(0, byte_of(b, step * kWgmmaDepth));
 #if QREGS
       ptx::wgmma<Operand, ptx::Major::K>(s, q_.pieces[a][step], key_operand, accumulate);
@@ -243,7 +205,7 @@ class Consumer {
     ptx::pin_registers(s);
     float gain[2] = {shape_.gain, shape_.gain};
     if constexpr (kSplit) {
-      const float unit = shared_.notes[keys.stage].scale.down;
+      const float unit = shared_.note(keys).scale.down;
       largest_key_unit_ = fmaxf(largest_key_unit_, unit);
       // Never zero: masked scores are -inf.
 #pragma unroll
@@ -267,7 +229,7 @@ class Consumer {
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int query = first_query_ + row(r), key = first_key + column();
+      const int query = first_query_ + thread_row(r), key = first_key + thread_column();
       const int from = query + shape_.lowest - key, to = min(query + shape_.highest, shape_.keys - 1) - key;
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
@@ -278,11 +240,7 @@ class Consumer {
 
   __device__ __forceinline__ void keep_weights(const Scores& s) {
 #pragma unroll
-#ifdef TRUNC
-    for (int i = 0; i < kKeys / 2; i += 2) { float a = bit_cast<float>(bit_cast<unsigned>(s[i]) & 0xffffe000u), b = bit_cast<float>(bit_cast<unsigned>(s[i+1]) & 0xffffe000u); p_.pair(0, i) = pack<__half>(a, b); p_.pair(1, i) = pack<__half>(s[i] - a, s[i+1] - b); }
-#else
     for (int i = 0; i < kKeys / 2; i += 2) p_.set(i, s[i], s[i + 1]);
-#endif
     p_.pin();
   }
 
@@ -296,7 +254,7 @@ class Consumer {
     }
     shared_.ready().wait(values);
     const KeyTile& v = shared_.stages[values.stage];
-    issue_product<kKeys / kWgmmaDepth>([&](Piece a, Piece b, int step, bool accumulate) {
+    issue_product<Element, kKeys / kWgmmaDepth>([&](Piece a, Piece b, int step, bool accumulate) {
       ptx::wgmma<Operand, ptx::Major::MN>(kSplit ? sums : o_, p_.pieces[a][step], v.operand(step * kWgmmaDepth, byte_of(b, 0)), accumulate || !kSplit);
     });
   }
@@ -304,7 +262,7 @@ class Consumer {
   __device__ __forceinline__ void end_values(Sums& sums, Place values) {
     ptx::pin_registers(kSplit ? sums : o_);
     if constexpr (kSplit) {
-      const TileNote note = shared_.notes[values.stage];
+      const TileNote note = shared_.note(values);
       shared_.freed.arrive(values);
       largest_value_ = note.faint_channel ? INFINITY : fmaxf(largest_value_, note.largest);
       // O moves to the unit of the newest tile, in the multiplication that it needs anyway. A tile
@@ -345,14 +303,14 @@ class Consumer {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const bool row_good = trusted(r, max(tiles.end - tiles.first, 0) * kKeys);
-      if (first_query_ + row(r) >= shape_.queries) continue;
+      if (first_query_ + thread_row(r) >= shape_.queries) continue;
       good &= row_good;
-      const int64_t query = head * shape_.queries + first_query_ + row(r);
+      const int64_t query = head * shape_.queries + first_query_ + thread_row(r);
       const float normalizer = softmax_.rows[r].normalizer();
-      Output* o = results.o + query * shape_.value_depth + column();
+      Output* o = results.o + query * shape_.value_depth + thread_column();
 #pragma unroll
       for (int i = 2 * r; i < kDepth / 2; i += 4) {
-        if (column() + column_of(i) >= shape_.value_depth) continue;
+        if (thread_column() + column_of(i) >= shape_.value_depth) continue;
         const float first = o_[i] * normalizer * (kSplit ? value_unit_ : 1), second = o_[i + 1] * normalizer * (kSplit ? value_unit_ : 1);
         if constexpr (std::is_same_v<Output, float>) {
           reinterpret_cast<float2&>(o[column_of(i)]) = make_float2(first, second);
@@ -360,7 +318,7 @@ class Consumer {
           reinterpret_cast<uint32_t&>(o[column_of(i)]) = pack<Operand>(first, second);
         }
       }
-      if (column() > 0) continue;
+      if (thread_column() > 0) continue;
       if constexpr (PARTIAL) {
         results.rows[query] = softmax_.rows[r];
       } else if (results.lse) {
@@ -372,18 +330,14 @@ class Consumer {
     if (threadIdx.x % kWarp == 0) results.redo[slab * 4 + threadIdx.x / kWarp % 4] = !good;
   }
 
-  // This thread's place in a 64-row accumulator.
-  static __device__ __forceinline__ int row(int r) { return threadIdx.x / kWarp % 4 * 16 + r * 8 + threadIdx.x % kWarp / kQuad; }
-  static __device__ __forceinline__ int column() { return threadIdx.x % kQuad * 2; }
-
   Shared& shared_;
   const Shape& shape_;
   Place& cursor_;
   const int index_;
   const int first_query_;
 
-  Fragments<kDepth> q_;
-  Fragments<kKeys> p_;
+  Fragments<Element, kDepth> q_;
+  Fragments<Element, kKeys> p_;
   Sums o_ = {};
   OnlineSoftmax softmax_;
   float decay_[2];  // That goes with p_.

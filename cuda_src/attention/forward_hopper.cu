@@ -3,10 +3,10 @@
 #include "attention/forward_producer.cuh"
 #include "ptx/grid.cuh"
 
-constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+constexpr int kThreads = (1 + LOADERWG + kConsumers) * kWarpgroup;
 constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
 constexpr int kProducerRegisters = PREGS;
-constexpr int kConsumerRegisters = (kLaunchRegisters * (1 + kConsumers) - kProducerRegisters) / kConsumers / 8 * 8;
+constexpr int kConsumerRegisters = (kLaunchRegisters * (1 + LOADERWG + kConsumers) - kProducerRegisters - 24 * LOADERWG) / kConsumers / 8 * 8;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_forward_hopper(const __grid_constant__ ptx::TensorMap q, const __grid_constant__ ptx::TensorMap k,
@@ -29,8 +29,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   // The shuffle tells the compiler that the role is the same across the warp.
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 0) {
-    ptx::release_registers<kProducerRegisters>();
+    ptx::release_registers<LOADERWG ? 24 : kProducerRegisters>();
     produce(shared, shape, {&q, &k, &v, split_tiles, split_notes});
+  } else if (LOADERWG && warpgroup == kConsumers + 1) {
+    ptx::release_registers<kProducerRegisters>();
+    ::split_tiles(shared, shape);
   } else {
     ptx::claim_registers<kConsumerRegisters>();
     if (TURNS && warpgroup == kConsumers) ptx::named_arrive(kTurnBarrier, 2 * kWarpgroup);

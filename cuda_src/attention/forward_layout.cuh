@@ -1,8 +1,9 @@
 // What the roles of forward_hopper.cu agree on: tile sizes, the order of work, and shared memory.
 #pragma once
 
+#include "attention/fragments.cuh"
+#include "attention/order.cuh"
 #include "attention/split_tile.cuh"
-#include "common/divisor.cuh"
 #include "common/pipeline.cuh"
 
 using Element = ELEMENT;
@@ -11,7 +12,7 @@ constexpr int kKeys = KEYS;
 constexpr int kConsumers = CONSUMERS;
 constexpr int kStages = STAGES;
 
-constexpr bool kSplit = std::is_same_v<Element, float>;
+constexpr bool kSplit = kIsSplit<Element>;
 constexpr bool kSplitsHere = kSplit && !PRESPLIT;
 constexpr int kQueries = kConsumers * kWgmmaRows;
 constexpr int kQueryStages = ceil_div(kQueries, kKeys);
@@ -31,11 +32,10 @@ enum Barrier { kSplitBarrier = 1, kTurnBarrier, kQueryBarrier = kTurnBarrier + k
 struct Shape {
   int batch_heads;
   Divisor heads, group;  // `group` query heads share a key head.
-  Divisor blocks;        // Of kQueries queries, in a head.
+  Order order;
   int queries, keys, value_depth;
   int lowest, highest;  // Query i sees key j when lowest <= j - i <= highest.
   Divisor parts;            // How many blocks share the keys of one query block.
-  int run;              // How many consecutive items a block takes at a time: 1 or 2.
   float gain;           // From q.k to a score in base 2 or, under a soft cap, to tanh's argument.
   float cap;            // In base 2.
 };
@@ -59,19 +59,14 @@ struct Item {
   int first_query;
   TileRange tiles;
 
-  // Finds this block's n-th item, if it has one. Neighbouring blocks work on the same head, and so
-  // share its keys in L2. Query blocks go last, first, second to last, second...: under a causal
-  // band any run of two then costs the same.
-  __device__ __forceinline__ bool find(const Shape& shape, unsigned n) {
-    const int index = shape.run == 1 ? blockIdx.x + n * gridDim.x : (blockIdx.x + n / 2 * gridDim.x) * 2 + n % 2;
-    const unsigned position = index % shape.blocks;
-    head = index / shape.blocks;
+  // Finds this block's n-th item, if it has one.
+  __device__ __forceinline__ bool find(const Shape& shape, int n) {
+    first_query = shape.order.find(n, head) * kQueries;
     part = 0;
     if constexpr (PARTIAL) {
       part = head % shape.parts;
       head = head / shape.parts;
     }
-    first_query = (position % 2 ? position / 2 : shape.blocks.value - 1 - position / 2) * kQueries;
     tiles = visible_tiles(shape, first_query, kQueries);
     if constexpr (PARTIAL) {
       const int share = (tiles.end - tiles.first + shape.parts.value - 1) / shape.parts;
@@ -88,9 +83,10 @@ struct Shared {
 #if !QREGS
   QueryTile queries[kConsumers];
 #endif
-  TileNote notes[kStages];
+  TileNote notes[2][kStages];  // By lap, so that a note may be read after its stage is freed.
   SplitExchange exchanges[kStages];
   Signal<kStages> landed, split, freed;
 
+  __device__ __forceinline__ TileNote& note(Place place) { return notes[place.parity][place.stage]; }
   __device__ __forceinline__ Signal<kStages>& ready() { return kSplitsHere ? split : landed; }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/forward_layout.cuh"
+#include "attention/tile_copy.cuh"
 #include "ptx/bulk.cuh"
 
 struct Sources {
@@ -52,10 +53,7 @@ class Loader {
     if (threadIdx.x > 0) return;
     ptx::Mbarrier* landed = shared_.landed.at(place);
     ptx::mbarrier_arrive_expect(landed, sizeof(KeyTile));
-#pragma unroll
-    for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
-      ptx::tma_load(shared_.stages[place.stage].panel(panel), map, landed, panel * kPanelBytes / sizeof(Element), row, head, batch_);
-    }
+    load_tile<Element>(shared_.stages[place.stage], *map, {row, head, batch_}, landed);
   }
 
   __device__ __forceinline__ void load_split(Place place, int64_t index) {
@@ -63,7 +61,7 @@ class Loader {
     ptx::Mbarrier* landed = shared_.landed.at(place);
     ptx::mbarrier_arrive_expect(landed, sizeof(KeyTile) + sizeof(TileNote));
     ptx::bulk_load(&shared_.stages[place.stage], sources_.split_tiles + index, sizeof(KeyTile), landed);
-    ptx::bulk_load(&shared_.notes[place.stage], sources_.split_notes + index, sizeof(TileNote), landed);
+    ptx::bulk_load(&shared_.note(place), sources_.split_notes + index, sizeof(TileNote), landed);
   }
 
   Shared& shared_;
@@ -79,7 +77,7 @@ class Loader {
 
 __device__ __forceinline__ void produce(Shared& shared, const Shape& shape, Sources sources) {
   Loader loader(shared, shape, sources);
-  if constexpr (kSplitsHere) {
+  if constexpr (kSplitsHere && !LOADERWG) {
     // The warps that load also split, so they must never wait for a stage whose release depends on
     // a tile that they have yet to split. Consumers hold up to two stages while they wait for a third.
     constexpr int kLoadsInFlight = kStages - SLACK;
@@ -93,7 +91,7 @@ __device__ __forceinline__ void produce(Shared& shared, const Shape& shape, Sour
       const Place place = cursor.take();
       shared.landed.wait(place);
       if (!loader.holds_queries(place)) {
-        split_tile(shared.stages[place.stage], shared.notes[place.stage], shared.exchanges[place.stage], kSplitBarrier);
+        split_tile(shared.stages[place.stage], shared.note(place), shared.exchanges[place.stage], kSplitBarrier);
       }
       shared.split.arrive(place);
       --in_flight;
@@ -102,6 +100,20 @@ __device__ __forceinline__ void produce(Shared& shared, const Shape& shape, Sour
     while (!loader.done()) {
       loader.load_next();
       __syncwarp();
+    }
+  }
+}
+
+__device__ __forceinline__ void split_tiles(Shared& shared, const Shape& shape) {
+  Place cursor;
+  Item item;
+  for (int n = 0; item.find(shape, n); ++n) {
+#pragma unroll 1
+    for (int step = -kQueryStages; step < 2 * (item.tiles.end - item.tiles.first); ++step) {
+      const Place place = cursor.take();
+      shared.landed.wait(place);
+      if (step >= 0) split_tile(shared.stages[place.stage], shared.note(place), shared.exchanges[place.stage], kSplitBarrier);
+      shared.split.arrive(place);
     }
   }
 }

@@ -1,18 +1,11 @@
-// Softmax over scores that arrive a tile at a time, in wgmma's accumulator layout: a thread holds
-// parts of two rows, and the four lanes of a quad hold a row between them.
+// Softmax over scores that arrive a tile at a time, in wgmma's accumulator layout.
 #pragma once
 
 #include <float.h>
 
+#include "attention/fragments.cuh"
 #include "common/reduce.cuh"
-#include "common/split.cuh"
 #include "ptx/math.cuh"
-
-constexpr int kQuad = 4;
-
-// Which of the thread's two rows, and how far right of its first column, element i lies.
-__host__ __device__ constexpr int row_of(int i) { return i / 2 % 2; }
-__host__ __device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
 // A row's weights are 2^(score + offset), for scores in base 2. The offset holds the largest weight
 // at 2^kSplitTop, where float16 has the most range below it.
@@ -37,15 +30,8 @@ struct OnlineSoftmax {
   __device__ __forceinline__ void update(float (&s)[kCount], const float (&gain)[2], float (&decay)[2]) {
     // Two chains a row, to halve the latency.
     float top[4] = {s[0], s[1], s[2], s[3]};
-#ifdef INTMAX
-#pragma unroll
-    for (int i = 4; i < kCount; i += 4) {
-      for (int r = 0; r < 2; ++r) { float& t = top[2 * r + i / 4 % 2]; t = bit_cast<float>(__vimax3_s32(bit_cast<int>(t), bit_cast<int>(s[i + 2 * r]), bit_cast<int>(s[i + 2 * r + 1]))); }
-    }
-#else
 #pragma unroll
     for (int i = 4; i < kCount; ++i) top[i % 4] = fmaxf(top[i % 4], s[i]);
-#endif
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float largest = lanes_max<kQuad>(fmaxf(top[2 * r], top[2 * r + 1]));

@@ -6,6 +6,7 @@
 //
 // Macros: DEPTH and KEYS, as in forward_hopper.cu.
 #include "attention/split_tile.cuh"
+#include "attention/tile_copy.cuh"
 #include "ptx/bulk.cuh"
 #include "ptx/grid.cuh"
 
@@ -27,10 +28,7 @@ extern "C" __global__ void __launch_bounds__(kWarpgroup)
     ptx::mbarrier_init(&shared.landed, 1);
     ptx::fence_async_proxy();
     ptx::mbarrier_arrive_expect(&shared.landed, sizeof(KeyTile));
-    for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
-      ptx::tma_load(shared.tile.panel(panel), blockIdx.x % 2 ? &v : &k, &shared.landed,
-                    panel * kPanelBytes / sizeof(float), tile * KEYS, head % kv_heads, head / kv_heads);
-    }
+    load_tile<float>(shared.tile, blockIdx.x % 2 ? v : k, {tile * KEYS, head % kv_heads, head / kv_heads}, &shared.landed);
   }
   __syncthreads();
   ptx::mbarrier_wait(&shared.landed, 0);

@@ -16,7 +16,7 @@ _SLAB = 64  # The queries of one consumer warpgroup.
 _PANEL_BYTES = 128
 _NOTE_BYTES = 16
 _RING_BYTES = 224 * 1024
-_BOOKKEEPING_BYTES = 2048
+_BOOKKEEPING_BYTES = 3072
 _MERGE_THREADS = 128
 
 
@@ -32,6 +32,7 @@ class Config(NamedTuple):
     qregs: bool = True
     pregs: int = 24
     slack: int = 3
+    loader: bool = False
     extra: tuple = ()
 
 
@@ -150,11 +151,11 @@ def plan(problem: Attention, traits: Traits, config: Config) -> Plan:
     log2e = math.log2(math.e)
     shape = (
         np.int32(heads),
-        *map(divisor, (problem.heads, problem.heads // problem.kv_heads, blocks)),
+        *map(divisor, (problem.heads, problem.heads // problem.kv_heads)),
+        (divisor(blocks), np.int32(run)),
         *map(np.int32, (problem.queries, problem.keys, problem.value_depth)),
         *map(np.int32, (problem.lowest, problem.highest)),
         divisor(parts),
-        np.int32(run),
         np.float32(problem.scale / problem.softcap if problem.softcap else problem.scale * log2e),
         np.float32((problem.softcap or 0) * log2e),
     )
@@ -176,12 +177,13 @@ def plan(problem: Attention, traits: Traits, config: Config) -> Plan:
                 QREGS=config.qregs,
                 PREGS=config.pregs,
                 SLACK=config.slack,
+                LOADERWG=config.loader,
                 SOFTCAP=problem.softcap is not None,
                 PARTIAL=parts > 1,
                 **dict(config.extra),
             ),
             grid=(min(ceil_div(items, run), traits.multiprocessors),),
-            threads=128 * (1 + config.consumers),
+            threads=128 * (1 + config.loader + config.consumers),
             arguments=(q, k, v, *split_keys, shape, partial if parts > 1 else whole),
             shared_bytes=stages * tile_bytes + query_bytes + _BOOKKEEPING_BYTES,
             dependent=config.presplit,

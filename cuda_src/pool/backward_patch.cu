@@ -21,7 +21,7 @@ constexpr Range touching(Axis axis) {
 
 constexpr Range kRows = touching(kDown), kColumns = touching(kAcross);
 
-// Writes the patch one pixel at a time, by the full rule for winners.
+// Writes the patch by the full rule for winners.
 __device__ __forceinline__ void write_by_scanning(const T* x, const T* dy, T* dx, Window window,
                                                   Place place) {
   const auto result = image_view(dx, window, place);
@@ -29,17 +29,16 @@ __device__ __forceinline__ void write_by_scanning(const T* x, const T* dy, T* dx
     return find_winner(x + place.plane * window.pixels(), window, row, column).pixel;
   };
 #pragma unroll 1
-  for (int i = 0; i < kHeight * kWidth; ++i) {
-    const int row = i / kWidth, column = i % kWidth;
-    if (!result.has(row, column)) continue;
-    *result.at(row, column) =
-        narrow<T>(gather_gradient(dy + place.plane * window.outputs(), window, result.top + row,
-                                  result.left + column, winner_of));
+  for (int row = 0; row < kHeight; ++row) {
+    float sums[kWidth] = {};
+    gather_gradients(sums, dy + place.plane * window.outputs(), window, result.top + row,
+                     result.left, winner_of);
+    result.store<X_VECTOR>(row, sums);
   }
 }
 
-extern "C" __global__ void maxpool_backward_patch(const T* x, const T* dy, T* dx, Cells patches,
-                                                  Window window) {
+extern "C" __global__ void __maxnreg__(REGISTERS)
+    maxpool_backward_patch(const T* x, const T* dy, T* dx, Cells patches, Window window) {
   const int64_t index = thread_in_grid();
   if (index >= patches.count) return;
   const Place place = patches.place(index);
@@ -73,9 +72,10 @@ extern "C" __global__ void maxpool_backward_patch(const T* x, const T* dy, T* dx
       }
     }
   }
-  if (probe != 0) return write_by_scanning(x, dy, dx, window, place);
 
   const auto result = image_view(dx, window, place);
 #pragma unroll
   for (int row = 0; row < kHeight; ++row) result.store<X_VECTOR>(row, sums[row]);
+  // Asked any earlier, this would keep every pixel in a register until the answer came.
+  if (probe != 0) write_by_scanning(x, dy, dx, window, place);
 }

@@ -27,11 +27,11 @@ struct Slide {
             min(start + (size - 1) * dilation.value, image - 1)};
   }
 
-  // The windows that span a pixel. With dilation, some of them step over it.
-  __device__ __forceinline__ Range windows_over(int pixel) const {
-    const int earliest_start = max(pixel + before - (size - 1) * dilation.value, 0);
+  // The windows that span any of some pixels. With dilation, a window may step over them.
+  __device__ __forceinline__ Range windows_over(Range pixels) const {
+    const int earliest_start = max(pixels.first + before - (size - 1) * dilation.value, 0);
     return {(earliest_start + stride.value - 1) / stride,
-            min((pixel + before) / stride, output - 1)};
+            min((pixels.last + before) / stride, output - 1)};
   }
 };
 
@@ -73,22 +73,24 @@ __device__ __forceinline__ Winner find_winner(const T* plane, const Window& wind
   return best;
 }
 
-// The gradient of the pixel at (y, x): the sum of dy over the windows that it wins, in row order.
-// `winner_of(row, column)` gives the winning pixel of a window.
-template <class T, class WinnerOf>
-__device__ __forceinline__ float gather_gradient(const T* dy, const Window& window, int y, int x,
+// Adds to `sums` the gradients of kCount adjacent pixels from (y, x) on: the dy of each window that
+// they win, in row order. `winner_of(row, column)` gives the winning pixel of a window.
+template <int kCount, class T, class WinnerOf>
+__device__ __forceinline__ void gather_gradients(float (&sums)[kCount], const T* dy,
+                                                 const Window& window, int y, int x,
                                                  WinnerOf winner_of) {
-  const Range rows = window.down.windows_over(y), columns = window.across.windows_over(x);
-  float sum = 0;
+  const Range rows = window.down.windows_over({y, y});
+  const Range columns = window.across.windows_over({x, x + kCount - 1});
 #pragma unroll 1
   for (int row = rows.first; row <= rows.last; ++row) {
 #pragma unroll 1
     for (int column = columns.first; column <= columns.last; ++column) {
-      if (winner_of(row, column) == y * window.across.image + x)
-        sum += widen(dy[row * window.across.output + column]);
+      const int winner = winner_of(row, column) - (y * window.across.image + x);
+      const float gradient = widen(dy[row * window.across.output + column]);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] += winner == i ? gradient : 0;
     }
   }
-  return sum;
 }
 
 struct Place {
@@ -97,7 +99,7 @@ struct Place {
   int column;
 };
 
-// Planes of cells that adjacent threads take in row order: windows, pixels or patches.
+// Planes of cells that adjacent threads take in row order: windows, runs of pixels or patches.
 struct Cells {
   int64_t count;  // In all planes.
   Divisor in_plane;

@@ -42,12 +42,14 @@ struct Shape {
 // The part of a row that one thread holds. A warp's pieces are adjacent, and its lanes take them in
 // turn.
 struct Share {
+  static constexpr int kNoEnd = INT32_MAX;
+
   int64_t row;
   int slice;
-  int lanes;   // Of this warp, on this row.
-  int first;   // The column of the thread's first piece.
-  int pieces;  // Its piece p exists when p * lanes < pieces.
-  int end;     // The column of its element of the ragged ends, or -1.
+  int lanes;      // Of this warp, on this row.
+  int64_t first;  // Where the thread's first piece is in the tensor.
+  int pieces;     // Its piece p exists when p * lanes < pieces.
+  int end;        // How far its element of the ragged ends is from `first`, or kNoEnd.
 
   __device__ __forceinline__ explicit Share(const Shape& shape) {
     int thread;  // Among all that hold the row.
@@ -67,12 +69,13 @@ struct Share {
     const int skipped = (thread & -lanes) * kPieces + (thread & (lanes - 1));
     const int column = thread < head ? thread : thread + body * VECTOR;
     const bool exists = kTeam != Team::kLanes || row < shape.rows;
-    first = head + skipped * VECTOR;
+    first = row * shape.width + head + skipped * VECTOR;
     pieces = exists ? body - skipped : 0;
-    end = exists && column < shape.width ? column : -1;
+    end = exists && column < shape.width ? column - head - skipped * VECTOR : kNoEnd;
   }
 
   __device__ __forceinline__ bool holds(int piece) const { return piece * lanes < pieces; }
+  __device__ __forceinline__ bool holds_end() const { return RAGGED && end != kNoEnd; }
 
   // Reduces over the lanes of this warp that hold the same row.
   template <class Combine>
@@ -129,17 +132,16 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   Meeting& meeting = *reinterpret_cast<Meeting*>(ptx::dynamic_shared());
   if constexpr (kStage == Stage::kNormalize) ptx::wait_for_prior_grid();
   const Share share(shape);
-  const int64_t start = share.row * shape.width;
   const int step = share.lanes * VECTOR;
 
   // Every load is issued before the first is used.
-  const T* from = x + start + share.first;
+  const T* from = x + share.first;
   Piece pieces[kPieces] = {};
 #pragma unroll
   for (int p = 0; p < kPieces; ++p)
     if (share.holds(p)) pieces[p] = Piece::load(from + p * step);
   T end = {};
-  if (RAGGED && share.end >= 0) end = x[start + share.end];
+  if (share.holds_end()) end = from[share.end];
   meeting.open(shape.slices);
 
   float values[ITEMS + RAGGED];
@@ -151,7 +153,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
       values[p * VECTOR + i] = fmaf(pieces[p][i], scale.sign, absent);
   }
   float& end_value = values[ITEMS + RAGGED - 1];
-  if (RAGGED) end_value = share.end >= 0 ? widen(end) * scale.sign : -INFINITY;
+  if (RAGGED) end_value = share.holds_end() ? widen(end) * scale.sign : -INFINITY;
 
   Summary mine, whole;
   if constexpr (kStage == Stage::kNormalize) {
@@ -171,9 +173,9 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   const float normalizer = whole.normalizer(mine.top, scale);
 #pragma unroll
   for (float& value : values) value *= normalizer;
-  T* to = y + start + share.first;
+  T* to = y + share.first;
 #pragma unroll
   for (int p = 0; p < kPieces; ++p)
     if (share.holds(p)) Piece::of(values + p * VECTOR).store(to + p * step);
-  if (RAGGED && share.end >= 0) y[start + share.end] = narrow<T>(end_value);
+  if (share.holds_end()) to[share.end] = narrow<T>(end_value);
 }

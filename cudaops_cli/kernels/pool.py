@@ -58,7 +58,9 @@ def cells_argument(planes: int, rows: int, columns: int) -> Argument:
     return np.int64(planes * rows * columns), divisor(rows * columns), divisor(columns)
 
 
-def patch_plan(problem: Pooling, rows: int, threads: int, *, backward: bool) -> Plan:
+def patch_plan(
+    problem: Pooling, rows: int, threads: int, *, backward: bool, registers: int = 128
+) -> Plan:
     """A thread takes `rows` rows of windows, across one vector of the image."""
     window = problem.window
     width = vector_items(problem.dtype)
@@ -69,6 +71,7 @@ def patch_plan(problem: Pooling, rows: int, threads: int, *, backward: bool) -> 
         f"maxpool_{direction}_patch",
         ELEMENT=C_TYPES[problem.dtype],
         ROWS=rows,
+        REGISTERS=registers,
         COLUMNS=columns,
         X_VECTOR=math.gcd(width, window.image[1]),
         Y_VECTOR=math.gcd(columns, window.output[1]),

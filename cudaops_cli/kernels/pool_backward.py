@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from cudaops_cli.gpu.plan import C_TYPES, Kernel, Launch, Plan, Pointer, Traits, ceil_div
 from cudaops_cli.kernels import pool
+from cudaops_cli.kernels.vectors import vector_items
 from cudaops_cli.ops.problems import Pooling, PoolingBackward
 
 _WINNER_BYTES = 4
@@ -24,8 +25,10 @@ def plans(problem: PoolingBackward, traits: Traits) -> Iterator[Plan]:
 
 def _gather(problem: Pooling) -> Launch:
     kernel = Kernel.of("pool/gather.cu", "maxpool_gather", ELEMENT=C_TYPES[problem.dtype])
-    blocks = ceil_div(problem.planes * math.prod(problem.window.image), pool.THREADS)
+    height, width = problem.window.image
+    across = ceil_div(width, vector_items(problem.dtype))
+    blocks = ceil_div(problem.planes * height * across, pool.THREADS)
     tensors = map(Pointer, ("winners", "dy", "dx"))
-    pixels = pool.cells_argument(problem.planes, *problem.window.image)
-    arguments = *tensors, pixels, pool.window_argument(problem.window)
+    runs = pool.cells_argument(problem.planes, height, across)
+    arguments = *tensors, runs, pool.window_argument(problem.window)
     return Launch(kernel, (blocks,), pool.THREADS, arguments, dependent=True)

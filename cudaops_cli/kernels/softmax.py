@@ -32,30 +32,56 @@ _Launcher = Callable[[Stage, Pointer], Launch]
 _NULL = Pointer(None)
 _WARP = 32
 _THREADS = 256
+_MOST_THREADS = 512
 _SUMMARY_BYTES = 8
-_CLUSTER_WARPS = 256  # Meeting::kMostWarps.
 _LINE_BYTES = 128
-# The registers of a thread that holds this many elements, and the largest block of such threads.
-_REGISTERS = {8: 32, 16: 40, 32: 56, 64: 80}
-_MOST_THREADS = {8: 1024, 16: 1024, 32: 1024, 64: 768}
-# From this width on, rows that do not start on a vector are still read in vectors.
-RAGGED_WIDTH = 128
+_REGISTERS = {8: 32, 32: 56, 64: 80}  # Of a thread that holds this many elements.
+
+# The widest row that each team is best for, and how many elements its threads then hold.
+TEAMS: tuple[tuple[int, Team, int], ...] = (
+    (256, "kLanes", 8),
+    (1024, "kLanes", 32),
+    (8192, "kBlock", 32),
+    (16384, "kBlock", 64),
+    (524288, "kCluster", 64),
+)
+RAGGED_WIDTH = 128  # From here on, rows that do not start on a vector are still read in vectors.
+SHORT_COLUMN = 8  # Up to this width, one thread holds a whole column and few registers do.
+
+_CLUSTER_SLICE = 8192  # With smaller slices, the rate at which blocks start is the limit.
+_CLUSTER_BLOCKS, _LARGE_CLUSTER_BLOCKS = 8, 16
+# A cluster must fit in one of at most 8 groups of paired multiprocessors. With this many in all,
+# some group has 16.
+_LARGE_CLUSTER_MULTIPROCESSORS = 114
+_MEETING_BYTES = 8 + _SUMMARY_BYTES * _LARGE_CLUSTER_BLOCKS * _MOST_THREADS // _WARP
 
 
 def plans(problem: Softmax, traits: Traits) -> Iterator[Plan]:
-    """Every way to hold a row, the best for its width first."""
+    """The best way to hold a row of this width, then its neighbours in the table, then slices."""
     if problem.inner > 1:
-        yield from (
-            _columns(problem, items) for items in ((8, 32) if problem.width <= 64 else (32, 8))
-        )
+        yield _columns(problem, SHORT_COLUMN if problem.width <= SHORT_COLUMN else 32)
         return
-    if problem.width <= 1024:
-        yield _lanes(problem, 16 if problem.width <= 512 else 32, 128)
-    elif problem.width <= 16384:
-        yield _block(problem, 32)
-    elif problem.width <= 262144 and traits.capability >= (9, 0):
-        yield _cluster(problem, 64, _power_of_two(ceil_div(problem.width, 16384)))
-    yield _sliced_rows(problem)
+    best = sum(problem.width > widest for widest, _, _ in TEAMS)
+    for _, team, items in TEAMS[best : best + 2] + TEAMS[max(best - 1, 0) : best]:
+        yield from _held(problem, team, items, traits)
+    if problem.width > _THREADS * 32:
+        yield _sliced_rows(problem)
+
+
+def _held(problem: Softmax, team: Team, items: int, traits: Traits) -> Iterator[Plan]:
+    """The plans that read a row once with this team, if it can hold one."""
+    holders = ceil_div(problem.width, items)
+    if team == "kLanes" and holders <= _WARP:
+        yield from (_lanes(problem, items, threads) for threads in (128, 64, 256))
+    elif team == "kBlock" and holders <= _MOST_THREADS:
+        yield _block(problem, items)
+    elif team == "kCluster" and traits.hopper:
+        large = traits.multiprocessors >= _LARGE_CLUSTER_MULTIPROCESSORS
+        most = _LARGE_CLUSTER_BLOCKS if large else _CLUSTER_BLOCKS
+        best = min(ceil_div(problem.width, _CLUSTER_SLICE), most)
+        for blocks in (best, best // 2):
+            if blocks > 1 and holders <= blocks * _MOST_THREADS:
+                yield _cluster(problem, items, blocks)
 
 
 def _power_of_two(least: int) -> int:
@@ -115,7 +141,7 @@ def _rows(
         (blocks,),
         threads,
         (Pointer("x"), Pointer("y"), summaries, shape, _scale(problem)),
-        shared_bytes=0 if team == "kLanes" else _SUMMARY_BYTES * (1 + _CLUSTER_WARPS),
+        shared_bytes=0 if team == "kLanes" else _MEETING_BYTES,
         cluster=slices if team == "kCluster" else 1,
     )
 

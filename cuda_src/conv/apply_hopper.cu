@@ -17,245 +17,16 @@
 // large images are bound by memory, and the rest by the tensor cores.
 //
 // Macros: ELEMENT; COLUMNS; WEIGHT_STAGES.
-#include "conv/hopper.cuh"
+#include "conv/patch.cuh"
 #include "ptx/compare.cuh"
-#include "ptx/tma.cuh"
 
-constexpr int kTilePixels = 2 * kWgmmaRows, kColumns = COLUMNS;
-constexpr int kWeightStages = WEIGHT_STAGES, kPatchStages = kSplit ? 2 : 4, kFinishStages = 2;
-constexpr int kPatchWarps = 7;
-constexpr int kMostTaps = 64, kMostPhases = 16, kMostFoldedTerms = 256;
-
-// A pixel's row holds its pieces and then its scale. The odd count of 16-byte cells spreads
-// consecutive rows over all banks.
-constexpr int kCell = sizeof(uint4), kCells = kPanelBytes / kCell;
-constexpr int kScaleByte = kPieces * kPanelBytes, kRowBytes = kScaleByte + kCell;
-
-// float32 takes a tile's columns a span at a time, to leave registers for each chunk's own sum.
-constexpr int kWidestSpan = kSplit ? 64 : 128;
-constexpr int kSpan = kColumns < kWidestSpan ? kColumns : kWidestSpan, kSpans = kColumns / kSpan;
-
-struct Tap {
-  int index;                     // In the packed weights.
-  int slot;                      // Where the tile's first pixel reads the patch.
-  int top, height, left, width;  // The raster's pixels for which it lies inside the source.
-  int closes;                    // Whether it is the last of its group.
-};
-
-struct Group {
-  int y, x;   // The phase of the source.
-  int start;  // Of the patch, from the tile's first pixel.
-  int slots;
-};
-
-struct Phase {
-  int y, x;  // Of the target.
-  int first_group, end_group;
-  int first_tap, end_tap;
-};
-
-// Raster pixel (y, x) of a phase is at (y * step_y + phase.y, x * step_x + phase.x).
-struct Planes {
-  int count, height, width, step_y, step_x;
-};
-
-enum class Reading : int { kSingle, kPaired, kFolded };
-
-struct Schedule {
-  Raster raster;
-  Planes source, target;
-  Divisor phase_count, column_tiles;
-  int items, chunks;
-  int slots;  // In a patch: a whole number of units, each of which one warp fills.
-  Reading reading;
-  int paired_stores;  // 1 if pixels 2i and 2i + 1 are adjacent and aligned in the target.
-  Phase phases[kMostPhases];
-  Group groups[kMostTaps];
-  Tap taps[kMostTaps + 1];
-};
-
-struct Item {
-  int first_pixel, first_column, phase;
-};
-
-// Phases differ in cost, so their order turns from tile to tile and each block meets them all.
-__device__ __forceinline__ Item find_item(const Schedule& s, int index) {
-  int turned = peel(index, s.phase_count);
-  turned += index;
-  const int column_tile = peel(index, s.column_tiles);
-  return {index * kTilePixels, column_tile * kColumns, peel(turned, s.phase_count)};
-}
-
-struct Finish {
-  float scale, bias;
-};
-
-struct Shared {
-  Tile<kPieces * kColumns, kPanelBytes> weights[kWeightStages];
-  Finish finish[kFinishStages][kColumns];
-  Term terms[kMostFoldedTerms];
-  Signal<kWeightStages> weights_full, weights_free;
-  Signal<kPatchStages> patch_full, patch_free;
-  Signal<kFinishStages> finish_full, finish_free;
-  int votes[kConsumerWarps];
-};
-static_assert(sizeof(Shared) <= sizeof(Shared::weights) + 7 * 1024, "the plan reserves this much");
-
-// The patches follow Shared, and each opens with a row of zeros.
-constexpr int kSkewRows = 4;
-
-__device__ __forceinline__ unsigned char* patch_at(Shared& shared, const Schedule& s, int stage) {
-  return reinterpret_cast<unsigned char*>(&shared + 1) +
-         stage * (1 + s.slots + kSkewRows) * kRowBytes;
-}
-
-// For paired stores a consumer's two rows are adjacent pixels and ldmatrix reads every other slot.
-// So odd slots are then kept apart from even ones, and half the banks out of step.
-__device__ __forceinline__ int row_offset(const Schedule& s, int slot) {
-  const int odd = slot & s.paired_stores;
-  return (1 + (slot >> s.paired_stores) + odd * (s.slots / 2 + kSkewRows)) * kRowBytes;
-}
-
-__device__ __forceinline__ void store_cell(unsigned char* row, int cell, const uint32_t (&x)[4]) {
-  reinterpret_cast<uint4*>(row)[cell] = make_uint4(x[0], x[1], x[2], x[3]);
-}
-
-__device__ __forceinline__ void store_row(unsigned char* row, const float (&values)[kChunk]) {
-  float largest[4] = {};
-#pragma unroll
-  for (int c = 0; c < kChunk; ++c) largest[c % 4] = fmaxf(largest[c % 4], fabsf(values[c]));
-  const SplitScale scale =
-      split_scale(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])));
-  *reinterpret_cast<float*>(row + kScaleByte) = scale.down;
-#pragma unroll
-  for (int cell = 0; cell < kCells; ++cell) {
-    uint32_t hi[4], lo[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      split(values[8 * cell + 2 * i] * scale.up, values[8 * cell + 2 * i + 1] * scale.up, hi[i],
-            lo[i]);
-    store_cell(row, cell, hi);
-    store_cell(row, kCells + cell, lo);
-    __syncwarp();  // Keeps the compiler from interleaving the cells, which spills.
-  }
-}
-
-// Stores the low or the high 16 bits of each value.
-template <class Bits>
-__device__ __forceinline__ void store_row(unsigned char* row, const Bits (&values)[kChunk],
-                                          bool high = false) {
-#pragma unroll
-  for (int cell = 0; cell < kCells; ++cell) {
-    uint32_t words[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      words[i] = __byte_perm(values[8 * cell + 2 * i], values[8 * cell + 2 * i + 1],
-                             high ? 0x7632 : 0x5410);
-    store_cell(row, cell, words);
-  }
-}
-
-// Reads one chunk of a pixel, or of a pair. No tap picks a slot outside the source, so those may
-// hold any real pixel.
-template <class Bits>
-__device__ __forceinline__ void read_channels(Bits (&values)[kChunk], const Word* source,
-                                              const Schedule& s, const Group& group, int index,
-                                              int chunk) {
-  constexpr int kEach = sizeof(Bits) / sizeof(Word);
-  const Planes& planes = s.source;
-  const Pixel pixel = s.raster[min(max(index, 0), s.raster.pixels - kEach)];
-  const int y = min(pixel.y * planes.step_y + group.y, planes.height - 1);
-  const int x = min(pixel.x * planes.step_x + group.x, planes.width - 1);
-  const int plane = planes.height * planes.width, left = planes.count - chunk * kChunk;
-  const Bits* from =
-      reinterpret_cast<const Bits*>(source + int64_t(pixel.image) * (planes.count * plane) +
-                                    (chunk * kChunk * plane + y * planes.width + x));
-  if (left >= kChunk) {
-#pragma unroll
-    for (int c = 0; c < kChunk; ++c) values[c] = planes_on(from, c, plane);
-  } else {
-#pragma unroll
-    for (int c = 0; c < kChunk; ++c) values[c] = c < left ? planes_on(from, c, plane) : Bits{};
-  }
-}
-
-// The warps deal the units of successive patches among themselves.
-template <Reading kReading>
-__device__ __forceinline__ void load_patches(Shared& shared, const Word* source, const Schedule& s,
-                                             const Geometry& geometry, int warp) {
-  constexpr int kEach = kReading == Reading::kPaired ? 2 : 1, kUnit = kEach * kWarp;
-  static_assert(kPatchWarps * kUnit <= kPatchStages * kTilePixels, "a warp must not skip a lap");
-  Cursor<kPatchStages> ring;
-  int unit = warp * kUnit;
-  for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
-    const Item item = find_item(s, index);
-    const Phase& phase = s.phases[item.phase];
-    for (int chunk = 0; chunk < s.chunks; ++chunk) {
-      for (int g = phase.first_group; g < phase.end_group; ++g, unit -= s.slots) {
-        const Group& group = s.groups[g];
-        const auto place = ring.take();
-        for (; unit < s.slots; unit += kPatchWarps * kUnit) {
-          if (unit < group.slots) {
-            const int slot = unit + threadIdx.x % kWarp * kEach;
-            const int pixel = item.first_pixel + group.start + slot;
-            std::conditional_t<kEach == 2, uint32_t, Word> values[kChunk];
-            if constexpr (kReading == Reading::kFolded) {
-              const Window window = Window::of(source, geometry, s.raster[pixel]);
-#pragma unroll
-              for (int c = 0; c < kChunk; ++c) values[c] = window[shared.terms[chunk * kChunk + c]];
-            } else {
-              read_channels(values, source, s, group, pixel, chunk);
-            }
-            shared.patch_free.wait_previous_lap(place);
-            unsigned char* patch = patch_at(shared, s, place.stage);
-            store_row(patch + row_offset(s, slot), values);
-            if constexpr (kEach == 2) store_row(patch + row_offset(s, slot + 1), values, true);
-          } else {
-            shared.patch_free.wait_previous_lap(place);
-          }
-          shared.patch_full.arrive(place);
-        }
-      }
-    }
-  }
-}
-
-__device__ __forceinline__ void load_weights(Shared& shared, const ptx::TensorMap* weights,
-                                             const float* scales, const T* bias,
-                                             const Schedule& s) {
-  const int lane = threadIdx.x % kWarp;
-  Cursor<kWeightStages> ring;
-  Cursor<kFinishStages> finish_ring;
-  for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
-    const Item item = find_item(s, index);
-    const Phase& phase = s.phases[item.phase];
-    Finish finish[kColumns / kWarp];
-#pragma unroll
-    for (int i = 0; i < kColumns / kWarp; ++i) {
-      const int column = min(item.first_column + i * kWarp + lane, s.target.count - 1);
-      finish[i] = {kSplit ? scales[column] : 1.0f, bias ? widen(bias[column]) : 0.0f};
-    }
-
-    for (int chunk = 0; chunk < s.chunks; ++chunk) {
-      for (int t = phase.first_tap; t < phase.end_tap; ++t) {
-        const auto place = ring.take();
-        if (lane > 0) continue;
-        shared.weights_free.wait_previous_lap(place);
-        ptx::mbarrier_arrive_expect(shared.weights_full.at(place), sizeof(shared.weights[0]));
-        ptx::tma_load(&shared.weights[place.stage], weights, shared.weights_full.at(place),
-                      chunk * kChunk, item.first_column, 0, s.taps[t].index);
-      }
-    }
-    __syncwarp();
-
-    const auto place = finish_ring.take();
-    shared.finish_free.wait_previous_lap(place);
-#pragma unroll
-    for (int i = 0; i < kColumns / kWarp; ++i)
-      shared.finish[place.stage][i * kWarp + lane] = finish[i];
-    shared.finish_full.arrive(place);
-  }
-}
+#ifndef PINGPONG
+#define PINGPONG 1
+#endif
+constexpr int kFirstTurn = kConsumerBarrier + 1;
+constexpr bool kMayMerge = kColumns == 32;
+// Whether there are registers for two steps' fragments.
+constexpr bool kFetchesAhead = !kSplit || kSpans == 1;
 
 // A warp's 16 pixels by the tile's columns, as wgmma lays them out.
 struct Sums {
@@ -268,70 +39,34 @@ struct Sums {
   }
 };
 
-// One tap and chunk of a warp's pixels.
+// One tap and chunk of a warp's pixels. Lanes r and 16 + r name row r.
 struct Fragments {
   uint32_t pieces[kPieces][kChunkSteps][4];
-  float scales[2];
+  float scale;  // Of the row that this lane names.
 
-  // Lanes r and 16 + r name row r.
   __device__ __forceinline__ void load(const unsigned char* row) {
-    const int lane = threadIdx.x % kWarp;
-    const unsigned char* own = row + lane / 16 * kCell;
+    const unsigned char* own = row + threadIdx.x % kWarp / 16 * kCell;
 #pragma unroll
-    for (int cell = 0; cell < kPieces * kCells; cell += 2)
-      ptx::load_matrices(pieces[cell / kCells][cell % kCells / 2], own + cell * kCell);
-    if constexpr (kSplit) {
-      const float scale = *reinterpret_cast<const float*>(row + kScaleByte);
-#pragma unroll
-      for (int h = 0; h < 2; ++h) scales[h] = __shfl_sync(kAllLanes, scale, 8 * h + lane / 4);
-    }
-  }
-
-  // `meanwhile` runs while the tensor cores work.
-  template <class Weights, class Meanwhile>
-  __device__ __forceinline__ void multiply(Sums& sums, const Weights& weights,
-                                           Meanwhile&& meanwhile) {
-    const auto issue = [&](float (&d)[kSpan / 2], int piece, int weight_row, bool accumulate) {
+    for (int piece = kPieces - 1; piece >= 0; --piece)
 #pragma unroll
       for (int k = 0; k < kChunkSteps; ++k)
-        ptx::wgmma<Piece, ptx::Major::K>(
-            d, pieces[piece][k], weights.operand(weight_row, k * kWgmmaDepth * sizeof(Piece)),
-            accumulate || k > 0);
-    };
-    if constexpr (kSplit) {
+        ptx::load_matrices(pieces[piece][k], own + piece * kPanelBytes + 2 * k * kCell);
+    if constexpr (kSplit) scale = *reinterpret_cast<const float*>(row + kScaleByte);
+  }
+
+  __device__ __forceinline__ void multiply(float (&d)[kSpan / 2], int piece, const Weights& weights,
+                                           int weight_row, bool accumulate) const {
 #pragma unroll
-      for (int span = 0; span < kSpans; ++span) {
-        float own[kSpan / 2];
-        ptx::wgmma_fence();
-        issue(own, kPieces - 1, span * kSpan, false);
-        issue(own, 0, kColumns + span * kSpan, true);
-        issue(own, 0, span * kSpan, true);
-        ptx::wgmma_commit();
-        if (span == 0) meanwhile();
-        ptx::wgmma_wait<0>();
-        ptx::pin_registers(own);
-#pragma unroll
-        for (int i = 0; i < kSpan / 2; ++i)
-          sums.values[span][i] = fmaf(own[i], scales[i / 2 % 2], sums.values[span][i]);
-      }
-#pragma unroll
-      for (int h = 0; h < 2; ++h) sums.largest_scale[h] = fmaxf(sums.largest_scale[h], scales[h]);
-    } else {
-      for (auto& d : sums.values) ptx::pin_registers(d);
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int span = 0; span < kSpans; ++span) issue(sums.values[span], 0, span * kSpan, true);
-      ptx::wgmma_commit();
-      meanwhile();
-      ptx::wgmma_wait<0>();
-      for (auto& d : sums.values) ptx::pin_registers(d);
-    }
+    for (int k = 0; k < kChunkSteps; ++k)
+      ptx::wgmma<Piece, ptx::Major::K>(d, pieces[piece][k],
+                                       weights.operand(weight_row, k * kWgmmaDepth * sizeof(Piece)),
+                                       accumulate || k > 0);
   }
 };
 
 // The tile's pixel in row 8h + r of a warp's sums.
 __device__ __forceinline__ int tile_pixel(const Schedule& s, int warp, int h, int r) {
-  return 16 * warp + (s.paired_stores ? 2 * r + h : 8 * h + r);
+  return 16 * warp + (s.writing == Writing::kPaired ? 2 * r + h : 8 * h + r);
 }
 
 // Returns whether the sums need the fallback.
@@ -350,10 +85,14 @@ __device__ __forceinline__ bool store_tile(const Sums& sums, const Finish* finis
     const int y = pixel.y * planes.step_y + s.phases[item.phase].y;
     const int x = pixel.x * planes.step_x + s.phases[item.phase].x;
     const bool real = index < s.raster.pixels && y < planes.height && x < planes.width;
-    to[h] = target + (int64_t(pixel.image) * planes.count + item.first_column + own) * plane +
-            (y * planes.width + x);
-    columns[h] = real ? planes.count - item.first_column - own : 0;
-    if constexpr (kSplit) {
+    // Merged columns are dealt as (plane, row of the square, place in that row).
+    const bool merged = kMayMerge && s.writing == Writing::kMerged;
+    const int first_plane = merged ? own / 4 : item.first_column + own;
+    to[h] = target + (int64_t(pixel.image) * planes.count + first_plane) * plane +
+            ((y + (merged ? lane % 2 : 0)) * planes.width + x);
+    columns[h] = real ? s.columns - item.first_column - own : 0;
+    // A merged phase has zeros for the taps that miss it, and would make NaN of an infinity.
+    if (kSplit || merged) {
       float largest = 0.0f;
 #pragma unroll
       for (int c = 0; c < kColumns / 4; ++c)
@@ -364,30 +103,147 @@ __device__ __forceinline__ bool store_tile(const Sums& sums, const Finish* finis
     }
   }
 
+  // `store` takes a column of this thread's and the values at [row][that column or the next].
   const auto store_columns = [&](auto&& store) {
 #pragma unroll
     for (int j = 0; j < kColumns / 8; ++j) {
       const auto pair = Vector<float>::load(&finish[8 * j + own].scale);
+      float values[2][2];
 #pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        const float values[2] = {fmaf(sums.at(0, j, e), pair[2 * e], pair[2 * e + 1]),
-                                 fmaf(sums.at(1, j, e), pair[2 * e], pair[2 * e + 1])};
-        store(8 * j + e, values);
-      }
+      for (int i = 0; i < 4; ++i)
+        values[i / 2][i % 2] = fmaf(sums.at(i / 2, j, i % 2), pair[i % 2 * 2], pair[i % 2 * 2 + 1]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) store(8 * j + i % 2, i / 2, i % 2, values);
     }
   };
-  if (s.paired_stores) {
-    store_columns([&](int column, const float (&values)[2]) {
-      if (column < columns[0]) Vector<T, 2>::of(values).store(&planes_on(to[0], column, plane));
+  const auto store_pair = [](T* to, float first, float second) {
+    const float pair[2] = {first, second};
+    Vector<T, 2>::of(pair).store(to);
+  };
+  using Values = const float (&)[2][2];
+  if (s.writing == Writing::kPaired) {
+    store_columns([&](int column, int h, int e, Values values) {
+      if (h == 0 && column < columns[0])
+        store_pair(&planes_on(to[0], column, plane), values[0][e], values[1][e]);
     });
-  } else {
-    store_columns([&](int column, const float (&values)[2]) {
-#pragma unroll
-      for (int h = 0; h < 2; ++h)
-        if (column < columns[h]) planes_on(to[h], column, plane) = narrow<T>(values[h]);
+  } else if (s.writing == Writing::kSingle) {
+    store_columns([&](int column, int h, int e, Values values) {
+      if (column < columns[h]) planes_on(to[h], column, plane) = narrow<T>(values[h][e]);
+    });
+  } else if (s.writing == Writing::kSpread) {
+    store_columns([&](int column, int h, int e, Values values) {
+      if (column < columns[h]) store_pair(&planes_on(to[h], column, plane), values[h][e], 0.0f);
+    });
+    store_columns([&](int column, int h, int, Values) {
+      if (column < columns[h]) store_pair(&planes_on(to[h] + planes.width, column, plane), 0.0f, 0.0f);
+    });
+  } else if (kMayMerge) {
+    store_columns([&](int column, int h, int e, Values values) {
+      if (e == 0 && column < columns[h])
+        store_pair(&planes_on(to[h], column / 4, plane), values[h][0], values[h][1]);
     });
   }
   return failed;
+}
+
+// A consumer's way through the patches: for each chunk, every tap of the item's phase.
+struct Walk {
+  Shared& shared;
+  const Schedule& s;
+  Cursor<kPatchStages>& ring;
+  const Phase& phase;
+  int named;    // The tile's pixel whose row this lane names.
+  Pixel pixel;  // The same in the raster.
+  int tap = phase.first_tap, row = find_row();
+  int opens = 1;
+
+  __device__ __forceinline__ int find_row() const {
+    const Tap& t = s.taps[tap];
+    const bool inside = within(pixel.y - t.top, t.height) & within(pixel.x - t.left, t.width);
+    return inside * row_offset(s, named + t.slot);
+  }
+
+  __device__ __forceinline__ void fetch(Fragments& fragments) {
+    if (opens) shared.patch_full.wait(ring);
+    fragments.load(patch_at(shared, s, ring.stage) + row);
+  }
+
+  // For when the last fetch has been used.
+  __device__ __forceinline__ void advance() {
+    opens = s.taps[tap].closes;
+    if (opens) shared.patch_free.arrive(ring.take());
+    if (++tap == phase.end_tap) tap = phase.first_tap;
+    row = find_row();
+  }
+};
+
+// The warpgroups take turns to issue products, so that one works while the other fetches and adds.
+struct Turns {
+  int own;
+
+  __device__ __forceinline__ void take() const { if (PINGPONG) ptx::named_sync(kFirstTurn + own, kConsumers); }
+  __device__ __forceinline__ void pass() const { if (PINGPONG) ptx::named_arrive(kFirstTurn + 1 - own, kConsumers); }
+};
+
+__device__ __forceinline__ void add_taps(Sums& sums, Walk walk, Cursor<kWeightStages>& ring,
+                                         Turns turns) {
+  Shared& shared = walk.shared;
+  int steps = walk.s.chunks * (walk.phase.end_tap - walk.phase.first_tap);
+
+  // Multiplies one step's fragments, and fetches those of the next if there is one.
+  const auto step = [&](const Fragments& current, Fragments& next) {
+    const auto place = ring.take();
+    const Weights& weights = shared.weights[place.stage];
+    shared.weights_full.wait(place);
+    --steps;
+    float scales[2];
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const bool last = span == kSpans - 1;
+      float own[kSpan / 2];
+      float (&d)[kSpan / 2] = kSplit ? own : sums.values[span];
+      if (PINGPONG != 2 || span == 0) turns.take();
+      if constexpr (!kSplit) ptx::pin_registers(d);
+      ptx::wgmma_fence();
+      if constexpr (kSplit) {
+        current.multiply(d, kPieces - 1, weights, span * kSpan, false);
+        current.multiply(d, 0, weights, kColumns + span * kSpan, true);
+      }
+      current.multiply(d, 0, weights, span * kSpan, true);
+      ptx::wgmma_commit();
+      if (PINGPONG != 2 || span == 0) turns.pass();
+      if (span == 0) {
+        walk.advance();
+        if constexpr (kSplit) {
+#pragma unroll
+          for (int h = 0; h < 2; ++h) {
+            scales[h] = __shfl_sync(kAllLanes, current.scale, 8 * h + threadIdx.x % kWarp / 4);
+            sums.largest_scale[h] = fmaxf(sums.largest_scale[h], scales[h]);
+          }
+        }
+      }
+      if (last && kFetchesAhead && steps > 0) walk.fetch(next);
+      ptx::wgmma_wait<0>();
+      ptx::pin_registers(d);
+      if (last) shared.weights_free.arrive(place);
+      if (last && !kFetchesAhead && steps > 0) walk.fetch(next);
+      if constexpr (kSplit) {
+#pragma unroll
+        for (int i = 0; i < kSpan / 2; ++i)
+          sums.values[span][i] = fmaf(d[i], scales[i / 2 % 2], sums.values[span][i]);
+      }
+    }
+    return steps > 0;
+  };
+
+  if (steps == 0) return;
+  Fragments even, odd;
+  walk.fetch(even);
+  if constexpr (kFetchesAhead) {
+    while (step(even, odd) && step(odd, even)) continue;
+  } else {
+    while (step(even, even)) continue;
+  }
 }
 
 __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, const Schedule& s,
@@ -396,42 +252,21 @@ __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, c
   Cursor<kPatchStages> patch_ring;
   Cursor<kWeightStages> weight_ring;
   Cursor<kFinishStages> finish_ring;
+  const Turns turns{warp / 4};
+  if (turns.own == 1) turns.pass();
   bool failed = false;
   for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
     const Item item = find_item(s, index);
-    const Phase& phase = s.phases[item.phase];
     const Pixel pixel = s.raster[item.first_pixel + named];
-    const auto find_row = [&](const Tap& tap) -> uint32_t {
-      const bool inside =
-          within(pixel.y - tap.top, tap.height) & within(pixel.x - tap.left, tap.width);
-      return inside * row_offset(s, named + tap.slot);
-    };
-
     Sums sums;
-    int tap = phase.first_tap;
-    uint32_t row[1] = {find_row(s.taps[tap])};
-    bool opens = true;
-    for (int steps = s.chunks * (phase.end_tap - phase.first_tap); steps > 0; --steps) {
-      if (opens) shared.patch_full.wait(patch_ring);
-      Fragments fragments;
-      fragments.load(patch_at(shared, s, patch_ring.stage) + row[0]);
-      const auto weights = weight_ring.take();
-      shared.weights_full.wait(weights);
-      fragments.multiply(sums, shared.weights[weights.stage], [&] {
-        opens = s.taps[tap].closes;
-        if (opens) shared.patch_free.arrive(patch_ring.take());
-        if (++tap == phase.end_tap) tap = phase.first_tap;
-        row[0] = find_row(s.taps[tap]);
-        ptx::pin_registers(row);
-      });
-      shared.weights_free.arrive(weights);
-    }
+    add_taps(sums, {shared, s, patch_ring, s.phases[item.phase], named, pixel}, weight_ring, turns);
     const auto finish = finish_ring.take();
     shared.finish_full.wait(finish);
     failed |= store_tile(sums, shared.finish[finish.stage], target, s, item, warp);
     shared.finish_free.arrive(finish);
   }
-  if constexpr (kSplit) publish_flag(failed, shared.votes, flags);
+  if (turns.own == 0) turns.take();
+  if (flags) publish_flag(failed, shared.votes, flags);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -439,7 +274,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                       const float* scales, const T* bias, T* target, int* flags,
                       const __grid_constant__ Geometry geometry,
                       const __grid_constant__ Schedule s) {
-  Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+  Shared& shared = block_shared<Shared>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     ptx::tma_prefetch_map(&weights);

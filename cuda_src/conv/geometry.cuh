@@ -1,11 +1,13 @@
 // The sizes of a convolution, as cudaops_cli/kernels/conv_portable.py packs them.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "common/numeric.cuh"
 
 // Along one axis, tap t of output o reads the image at o * stride + t * dilation - before.
 struct Axis {
   int image, size, stride, dilation, before, output;
+  Divisor by_dilation;
 };
 
 struct Geometry {

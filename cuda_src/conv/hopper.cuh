@@ -4,7 +4,6 @@
 // Macros: ELEMENT.
 #pragma once
 
-#include "common/divisor.cuh"
 #include "common/pipeline.cuh"
 #include "common/split.cuh"
 #include "common/tile.cuh"
@@ -32,6 +31,14 @@ constexpr int kConsumerBarrier = 1;
 // The warp's number, in a form that the compiler knows to be the same in every lane.
 __device__ __forceinline__ int warp_index() {
   return __shfl_sync(kAllLanes, int(threadIdx.x / kWarp), 0);
+}
+
+// The block's shared memory. Left to itself, the compiler works the address out again at each use,
+// from a special register that is slow to read.
+template <class Shared>
+__device__ __forceinline__ Shared& block_shared() {
+  const uint32_t address = ptx::shared_address(ptx::dynamic_shared());
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, address, 0)));
 }
 
 // Removes the fastest digit of a mixed-radix index, and returns it.
@@ -64,7 +71,7 @@ struct Raster {
 
 // A term of a filter: its offset from the window's corner, and a bit each for its row and column.
 struct alignas(8) Term {
-  static constexpr int kFirstColumnBit = 16;
+  static constexpr int kMostSize = 15, kFirstColumnBit = 16;
   static constexpr uint32_t kAbsent = 1u << 31;
 
   uint32_t offset;  // In bytes.
@@ -100,11 +107,11 @@ struct Window {
 
  private:
   static __device__ __forceinline__ uint32_t padded(const Axis& axis, int start) {
-    uint32_t bits = 0;
-#pragma unroll 1
-    for (int tap = 0; tap < axis.size; ++tap)
-      bits |= uint32_t(!within(start + tap * axis.dilation, axis.image)) << tap;
-    return bits;
+    const auto taps_before = [&](int edge) {
+      const int count = max(edge - start + axis.dilation - 1, 0) / axis.by_dilation;
+      return (1u << min(count, Term::kMostSize)) - 1;
+    };
+    return (taps_before(0) | ~taps_before(axis.image)) & ((1u << Term::kMostSize) - 1);
   }
 };
 
@@ -120,9 +127,9 @@ struct RowCheck {
   __device__ __forceinline__ void add(float sum, float first, float second) {
     // An operand under the least scale is zero, or is held exactly.
     constexpr float kLeastScale = 0x1p-126f, kClearance = 0x1p19f;
-    const bool counts = first > kLeastScale && second > kLeastScale;
+    const bool counts = (first > kLeastScale) & (second > kLeastScale);
     judged |= counts;
-    clear |= counts && fabsf(sum) > kClearance * first * second;
+    clear |= counts & (fabsf(sum) > kClearance * first * second);
     broken |= !(fabsf(sum) < INFINITY);
   }
 

@@ -11,9 +11,16 @@
 constexpr int kMostThreads = 1024, kMostWidth = 16;
 constexpr int kRun = kVectorItems<Piece>;  // Sources in one store.
 
+// Along one axis, packed tap t of phase p is the filter's tap first + p + t * step, if there is one.
+struct TapAxis {
+  int count, first, step, size;
+};
+
 struct Layout {
-  int targets, sources, taps;
+  int targets, sources;
   int target_pitch, source_pitch;  // In w, where taps are adjacent.
+  int merged;                      // 1 if four targets are the phases of one plane.
+  TapAxis y, x;
   int width;
 };
 
@@ -23,18 +30,21 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   const int member = threadIdx.x % layout.width, target = blockIdx.x * layout.width + member;
   const int runs = ceil_div(layout.sources, kRun);
 
+  const int plane = layout.merged ? target / 4 : target, phase = layout.merged ? target % 4 : 0;
+  const int taps = layout.y.count * layout.x.count;
+
   const auto for_each_run = [&](auto&& use) {
     if (target >= layout.targets) return;
-    for (int i = threadIdx.x / layout.width; i < runs * layout.taps;
-         i += blockDim.x / layout.width) {
-      const int tap = i % layout.taps, first = i / layout.taps * kRun;
+    for (int i = threadIdx.x / layout.width; i < runs * taps; i += blockDim.x / layout.width) {
+      const int tap = i % taps, first = i / taps * kRun;
+      const int y = layout.y.first + phase / 2 + tap / layout.x.count * layout.y.step;
+      const int x = layout.x.first + phase % 2 + tap % layout.x.count * layout.x.step;
+      const int sources = within(y, layout.y.size) && within(x, layout.x.size) ? layout.sources : 0;
+      const T* from = w + (plane * layout.target_pitch + y * layout.x.size + x);
       float values[kRun];
 #pragma unroll
       for (int j = 0; j < kRun; ++j)
-        values[j] =
-            first + j < layout.sources
-                ? widen(w[target * layout.target_pitch + (first + j) * layout.source_pitch + tap])
-                : 0.0f;
+        values[j] = first + j < sources ? widen(from[(first + j) * layout.source_pitch]) : 0.0f;
       use(values,
           packed + (int64_t(tap) * kPieces * layout.targets + target) * runs * kRun + first);
     }

@@ -6,20 +6,20 @@
 // block takes, in turn, tiles of FILTERS by 256 - FILTERS terms over one part of the pixels.
 // join_parts.cu finishes the sums.
 //
-// A stage is 256 rows of 64 pixels, dy's rows first. Eight warps fill 32 rows each, a lane taking
-// two pixels; the taps of a channel are neighbours, so L1 serves most of them. float32 gets a scale
-// for each row and stage. Two warpgroups multiply, and those of a filter's first tile also add up
-// dy's rows for dbias.
+// Eight warps fill stages of 64 pixels (rows.cuh), dy's rows first; the taps of a channel are
+// neighbours, so L1 serves most of them. Two warpgroups multiply, and those of a filter's first
+// tile also add up dy's rows for dbias.
 //
 // Needs one group, a filter of at most 15x15, and under 2^31 output pixels and elements in an
 // image. Bound by memory on large images, and otherwise by the path through L1 and shared memory.
 //
 // Macros: ELEMENT; FILTERS, 64 or 128.
-#include "common/reduce.cuh"
-#include "conv/hopper.cuh"
+#include "conv/rows.cuh"
 
-constexpr int kRows = kThreads - kConsumers, kFilters = FILTERS, kTerms = kRows - kFilters;
-constexpr int kStages = kSplit ? 2 : 4;  // What shared memory leaves to L1 holds loads in flight.
+constexpr int kFilters = FILTERS, kTerms = kRows - kFilters;
+constexpr int kStages = kSplit ? 2 : 5;  // What shared memory leaves to L1 holds loads in flight.
+constexpr int kLoaderWarps = (kThreads - kConsumers) / kWarp;
+static_assert(kRows == kConsumers);
 
 // The warpgroups lie one above the other, or side by side when there are few filters.
 constexpr bool kStacked = kFilters == 2 * kWgmmaRows;
@@ -30,7 +30,6 @@ struct Schedule {
   Raster raster;
   Divisor term_tiles, filter_tiles;
   int items;
-  int paired;  // 1 if a lane's two pixels are adjacent, which needs planes of even size.
 };
 
 struct Item {
@@ -45,122 +44,38 @@ __device__ __forceinline__ Item find_item(const Schedule& s, const Partials& par
 }
 
 struct Shared {
-  Tile<kRows, kPanelBytes> tiles[kStages][kPieces];
+  Stage stages[kStages];
   float scales[kStages][kRows];
   float largest_scales[kRows];
   Term terms[kRows];
   Signal<kStages> full, free;
   int votes[kConsumerWarps];
 };
-static_assert(sizeof(Shared) <= sizeof(Shared::tiles) + 8 * 1024, "the plan reserves this much");
+static_assert(sizeof(Shared) <= sizeof(Shared::stages) + 10 * 1024, "the plan reserves this much");
 
-// A lane's two pixels of one row.
-using Pair = std::conditional_t<kSplit, float2, uint32_t>;
-
-__device__ __forceinline__ float2 join(float first, float second) {
-  return make_float2(first, second);
-}
-
-__device__ __forceinline__ uint32_t join(uint16_t first, uint16_t second) {
-  return __byte_perm(first, second, 0x5410);
-}
-
-__device__ __forceinline__ void store_rows(Shared& shared, int stage, int first_row,
-                                           const uint32_t (&pairs)[kWarp]) {
-#pragma unroll
-  for (int r = 0; r < kWarp; ++r)
-    shared.tiles[stage][0].at<uint32_t>(first_row + r, threadIdx.x % kWarp * 4) = pairs[r];
-}
-
-__device__ __forceinline__ void store_rows(Shared& shared, int stage, int first_row,
-                                           const float2 (&pairs)[kWarp]) {
-  const int lane = threadIdx.x % kWarp;
-  Vector<float> scales;
-#pragma unroll
-  for (int r = 0; r < kWarp; ++r) {
-    const float own = fmaxf(fabsf(pairs[r].x), fabsf(pairs[r].y));
-    const SplitScale scale =
-        split_scale(bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<unsigned>(own))));
-    split(pairs[r].x * scale.up, pairs[r].y * scale.up,
-          shared.tiles[stage][0].at<uint32_t>(first_row + r, lane * 4),
-          shared.tiles[stage][kPieces - 1].at<uint32_t>(first_row + r, lane * 4));
-    scales.words[r % 4] = scale.down;
-    if (r % 4 == 3 && lane == 0) scales.store(&shared.scales[stage][first_row + r - 3]);
-  }
-}
-
-// Fills one warp's rows for one item. `read(pairs, first, second)` takes the lane's two pixels.
-template <class Read>
-__device__ __forceinline__ void fill_stages(Shared& shared, Cursor<kStages>& ring,
-                                            const Schedule& s, Item item, int first_row,
-                                            Read&& read) {
-  const int own = threadIdx.x % kWarp << s.paired;
-  for (int first = item.first_pixel; first < item.end_pixel; first += kChunk) {
-    Pair pairs[kWarp];
-    read(pairs, s.raster[first + own], s.raster[first + own + (s.paired ? 1 : kWarp)]);
-    const auto place = ring.take();
-    shared.free.wait_previous_lap(place);
-    store_rows(shared, place.stage, first_row, pairs);
-    ptx::fence_async_proxy();
-    shared.full.arrive(place);
-  }
-}
-
-// `g` describes the warp's tensor: dy is an image under a 1x1 filter.
-__device__ __forceinline__ void load_rows(Shared& shared, const Word* images, const Geometry& g,
-                                          const Schedule& s, const Partials& partials,
-                                          int first_row) {
-  const int plane = g.image_plane();
-  const bool pointwise = g.taps() == 1 && g.y.before == 0 && g.x.before == 0 &&
-                         (g.y.output - 1) * g.y.stride < g.y.image &&
-                         (g.x.output - 1) * g.x.stride < g.x.image;
-  const bool adjacent = s.paired && g.y.stride == 1 && g.x.stride == 1;
+template <template <int> class DyRows, template <int> class XRows>
+__device__ __forceinline__ void load_stages(Shared& shared, const Operand& dy, const Operand& x,
+                                            const Schedule& s, const Partials& partials,
+                                            unsigned warp) {
+  constexpr int kDyRows = kFilters / kLoaderWarps, kXRows = kTerms / kLoaderWarps;
   Cursor<kStages> ring;
   for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
     const Item item = find_item(s, partials, index);
-    const int first =
-        first_row + (first_row < kFilters ? item.first_filter : item.first_term - kFilters);
-    const int left = g.channels * g.taps() - first;
-    const auto fill = [&](auto&& read) { fill_stages(shared, ring, s, item, first_row, read); };
-    const auto locate = [&](Pixel pixel) {
-      return images + int64_t(pixel.image) * (g.channels * plane) +
-             (first * plane + pixel.y * g.y.stride * g.x.image + pixel.x * g.x.stride);
-    };
-
-    if (left <= 0) {
-      // Nothing reads the sums of these rows.
-      for (int pixel = item.first_pixel; pixel < item.end_pixel; pixel += kChunk) {
-        const auto place = ring.take();
-        shared.free.wait_previous_lap(place);
-        shared.full.arrive(place);
-      }
-    } else if (left < kWarp || !pointwise) {
-      __syncwarp();
-      shared.terms[first_row + threadIdx.x % kWarp] = Term::of(g, first + threadIdx.x % kWarp);
-      __syncwarp();
-      fill([&](Pair(&pairs)[kWarp], Pixel one, Pixel other) {
-        const Window windows[2] = {Window::of(images, g, one), Window::of(images, g, other)};
-#pragma unroll
-        for (int r = 0; r < kWarp; ++r) {
-          const Term term = shared.terms[first_row + r];
-          pairs[r] = join(windows[0][term], windows[1][term]);
-        }
-      });
-    } else if (adjacent) {
-      fill([&](Pair(&pairs)[kWarp], Pixel one, Pixel) {
-        const Pair* from = reinterpret_cast<const Pair*>(locate(one));
-#pragma unroll
-        for (int r = 0; r < kWarp; ++r)
-          pairs[r] = one.image < g.batch ? planes_on(from, r, plane) : Pair{};
-      });
-    } else {
-      fill([&](Pair(&pairs)[kWarp], Pixel one, Pixel other) {
-        const Word* from[2] = {locate(one), locate(other)};
-#pragma unroll
-        for (int r = 0; r < kWarp; ++r)
-          pairs[r] = join(one.image < g.batch ? planes_on(from[0], r, plane) : Word{},
-                          other.image < g.batch ? planes_on(from[1], r, plane) : Word{});
-      });
+    DyRows<kDyRows> dy_rows(dy, {warp * kDyRows, item.first_filter + int(warp) * kDyRows},
+                            shared.terms);
+    XRows<kXRows> x_rows(x, {kFilters + warp * kXRows, item.first_term + int(warp) * kXRows},
+                         shared.terms);
+    dy_rows.read(s.raster, item.first_pixel);
+    for (int first = item.first_pixel; first < item.end_pixel; first += kChunk) {
+      x_rows.read(s.raster, first);
+      const auto place = ring.take();
+      shared.free.wait_previous_lap(place);
+      dy_rows.write(shared.stages[place.stage], shared.scales[place.stage]);
+      // Past the part's end, this reads the nothing that lies past the batch.
+      dy_rows.read(s.raster, first + kChunk < item.end_pixel ? first + kChunk : s.raster.pixels);
+      x_rows.write(shared.stages[place.stage], shared.scales[place.stage]);
+      if constexpr (!kSplit) ptx::copy_arrive(shared.full.at(place));
+      shared.full.arrive(place);
     }
   }
 }
@@ -176,7 +91,7 @@ __device__ __forceinline__ float sum_row_share(Shared& shared, int stage) {
   for (int piece = kPieces - 1; piece >= 0; --piece)
 #pragma unroll
     for (int byte = 0; byte < kShareBytes; byte += sizeof(Vector<Piece>)) {
-      const auto v = Vector<Piece>::load(&shared.tiles[stage][piece].at<Piece>(row, start + byte));
+      const auto v = Vector<Piece>::load(&shared.stages[stage].pieces[piece].at<Piece>(row, start + byte));
       sum += ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
     }
   return kSplit ? sum * shared.scales[stage][row] : sum;
@@ -199,7 +114,7 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
 
     for (int first = item.first_pixel; first < item.end_pixel; first += kChunk) {
       const auto place = ring.take();
-      const auto& tiles = shared.tiles[place.stage];
+      const auto& tiles = shared.stages[place.stage].pieces;
       float own[kSpan / 2];
       float (&d)[kSpan / 2] = kSplit ? own : sums;
       const auto issue = [&](int dy_piece, int x_piece, bool accumulate) {
@@ -210,6 +125,8 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
                                                           accumulate || byte > 0);
       };
       shared.full.wait(place);
+      // The loaders leave this to us, since it would make them wait for their reads.
+      ptx::fence_async_proxy();
       ptx::pin_registers(d);
       ptx::wgmma_fence();
       if constexpr (kSplit) {
@@ -259,10 +176,11 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
         if (8 * j + 1 < terms) Vector<float, 2>::of(pair).store(to + 8 * j);
         if (8 * j + 1 == terms) to[8 * j] = pair[0];
 #pragma unroll
-        for (int e = 0; e < 2; ++e)
-          if (kSplit && 8 * j + e < terms)
-            check.add(pair[e], shared.largest_scales[row],
-                      shared.largest_scales[own_column + 8 * j + e]);
+        for (int e = 0; e < 2; ++e) {
+          const bool real = 8 * j + e < terms;
+          const float column_scale = shared.largest_scales[own_column + 8 * j + e];
+          check.add(real ? pair[e] : 0.0f, shared.largest_scales[row], real ? column_scale : 0.0f);
+        }
       }
       if constexpr (kSplit) failed |= check.failed();
     }
@@ -274,20 +192,14 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
   if constexpr (kSplit) publish_flag(failed, shared.votes, flags);
 }
 
-// The two tensors, dy and then x, each with its geometry.
-struct Operands {
-  const Word* tensors[2];
-  Geometry geometries[2];
-};
-
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    conv_weights_hopper(const __grid_constant__ Operands operands,
+    conv_weights_hopper(const __grid_constant__ Operand dy, const __grid_constant__ Operand x,
                         const __grid_constant__ Partials partials, int* flags,
                         const __grid_constant__ Schedule s) {
-  Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+  Shared& shared = block_shared<Shared>();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
-    shared.full.init(kRows / kWarp);
+    shared.full.init(kLoaderWarps * (kSplit ? 1 : 1 + kWarp));
     shared.free.init(kConsumerWarps);
   }
   __syncthreads();
@@ -296,10 +208,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < kConsumerWarps) {
     ptx::claim_registers<kConsumerRegisters>();
-    consume(shared, partials, flags, operands.geometries[0].channels, s, warp);
+    consume(shared, partials, flags, dy.geometry.channels, s, warp);
   } else {
     ptx::release_registers<kLoaderRegisters>();
-    const int first_row = (warp - kConsumerWarps) * kWarp, which = first_row >= kFilters;
-    load_rows(shared, operands.tensors[which], operands.geometries[which], s, partials, first_row);
+    const int loader = warp - kConsumerWarps;
+    if (x.run > 1) {
+      load_stages<PlaneRows, PlaneRows>(shared, dy, x, s, partials, loader);
+    } else if (dy.run > 1) {
+      load_stages<PlaneRows, GatheredRows>(shared, dy, x, s, partials, loader);
+    } else {
+      load_stages<GatheredRows, GatheredRows>(shared, dy, x, s, partials, loader);
+    }
   }
 }

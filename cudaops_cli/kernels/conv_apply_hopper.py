@@ -29,7 +29,11 @@ LEAST_TARGETS = 3  # With fewer, a pixel's results too often all cancel and call
 _MOST_HALO = 128
 _RESERVED_BYTES = 7 * 1024  # Shared memory beside the weights and patches.
 _SPARE_ROWS = 5  # In a patch, beside its pixels.
+MOST_MERGED_PLANES = 8
+
+# The values of the kernel's Reading and Writing.
 _SINGLE, _PAIRED, _FOLDED = range(3)
+_SPREAD, _MERGED = 2, 3
 
 # Pieces -> the tile's columns -> stages of weights.
 _WEIGHT_STAGES = {2: {32: 4, 64: 4, 128: 3}, 1: {32: 6, 64: 6, 128: 4}}
@@ -43,9 +47,26 @@ class Work(NamedTuple):
     transposed: bool
 
     @property
-    def targets(self) -> int:
-        """The planes written."""
+    def planes(self) -> int:
+        """Those written."""
         return self.conv.channels if self.transposed else self.conv.filters
+
+    @property
+    def squares(self) -> bool:
+        """Whether the target's phases make whole 2x2 squares."""
+        window = self.conv.window
+        even = all(length % 2 == 0 for length in window.image)
+        return self.transposed and even and (window.stride, window.dilation) == ((2, 2), (1, 1))
+
+    @property
+    def merged(self) -> bool:
+        """Whether so few planes are written that their phases share one tile."""
+        return self.squares and self.planes <= MOST_MERGED_PLANES
+
+    @property
+    def targets(self) -> int:
+        """The columns of the product."""
+        return 4 * self.planes if self.merged else self.planes
 
     @property
     def folded(self) -> bool:
@@ -66,9 +87,21 @@ class Work(NamedTuple):
         return self.conv.filters if self.transposed else self.conv.channels
 
     @property
+    def tap_axes(self) -> list[tuple[int, int, int, int]]:
+        """How the kernel's taps map to the filter's; see TapAxis in conv/pack_weights.cu."""
+        window = self.conv.window
+        if not self.merged:
+            return [(size, 0, 1, size) for size in ((1, 1) if self.folded else window.size)]
+        shifts = [conv_schedule.merged_shifts(window, axis) for axis in (0, 1)]
+        return [
+            (len(shift), before - 2 * shift.start, -2, size)
+            for shift, before, size in zip(shifts, window.before, window.size, strict=True)
+        ]
+
+    @property
     def taps(self) -> int:
         """Those that the kernel goes through."""
-        return 1 if self.folded else prod(self.conv.window.size)
+        return prod(axis[0] for axis in self.tap_axes)
 
     @property
     def suits(self) -> bool:
@@ -88,7 +121,7 @@ def widths(work: Work, traits: Traits) -> list[int]:
 
     def cost(columns: int) -> float:
         items = _items(work, _schedule(work, traits, columns), columns)
-        return ceil_div(items, traits.multiprocessors) * (columns + 48)
+        return ceil_div(items, traits.multiprocessors) * (columns + 96)
 
     return sorted((128, 64), key=cost)
 
@@ -116,15 +149,15 @@ def add(steps: conv_hopper.Steps, work: Work, columns: int) -> None:
         box=(CHUNK, columns, pieces, 1),
     )
     source, bias, target = conv_portable.operands(conv, work.transposed)
-    fallback = steps.flags(conv, blocks)
+    fallback = steps.flags(blocks if pieces == 2 or work.merged else 0)
     description = (
         conv_hopper.raster(conv.batch, schedule.grid),
         ints(work.sources, *schedule.source.size, *schedule.source.step),
-        ints(work.targets, *schedule.target.size, *schedule.target.step),
+        ints(work.planes, *schedule.target.size, *schedule.target.step),
         divisor(len(schedule.phases)),
         divisor(ceil_div(work.targets, columns)),
         *ints(items, ceil_div(work.sources, CHUNK), slots, reading),
-        *ints(schedule.pairs(schedule.target)),
+        *ints(_writing(work, schedule), work.targets),
         *_tables(schedule),
     )
     kernel = Kernel.of(
@@ -134,13 +167,13 @@ def add(steps: conv_hopper.Steps, work: Work, columns: int) -> None:
         COLUMNS=columns,
         WEIGHT_STAGES=_WEIGHT_STAGES[pieces][columns],
     )
-    tensors = weight_map, source, scales, bias, target, fallback.flags
+    tensors = weight_map, source, scales, bias, target, fallback.flags if fallback else Pointer(None)
     arguments = *tensors, conv_portable.geometry(conv), description
     shared_bytes = _fixed_bytes(pieces, columns) + slots * _slot_bytes(pieces)
     steps.launches.append(
         Launch(kernel, (blocks,), THREADS, arguments, shared_bytes, dependent=True)
     )
-    if fallback.length:
+    if fallback:
         steps.launches.append(conv_portable.apply(conv, traits, work.transposed, fallback))
 
 
@@ -159,7 +192,18 @@ def _schedule(work: Work, traits: Traits, columns: int) -> Schedule:
     pieces = conv_hopper.pieces(work.conv)
     slots = (traits.shared_bytes - _fixed_bytes(pieces, columns)) // _slot_bytes(pieces)
     most_halo = min(slots // 32 * 32 - _TILE_PIXELS, _MOST_HALO)
-    return conv_schedule.schedule(work.conv.window, work.transposed, most_halo)
+    if work.merged:
+        return conv_schedule.merged(work.conv.window, most_halo)
+    schedule = conv_schedule.schedule(work.conv.window, work.transposed, most_halo)
+    if work.squares and schedule.groups == schedule.phases[0, 0]:
+        return schedule._replace(phases={(0, 0): schedule.groups})
+    return schedule
+
+
+def _writing(work: Work, schedule: Schedule) -> int:
+    if work.squares and len(schedule.phases) == 1:
+        return _MERGED if work.merged else _SPREAD
+    return _PAIRED if schedule.pairs(schedule.target) else _SINGLE
 
 
 def _items(work: Work, schedule: Schedule, columns: int) -> int:
@@ -195,12 +239,12 @@ def _pack(steps: conv_hopper.Steps, work: Work) -> tuple[Pointer, Pointer]:
     runs = work.taps * ceil_div(work.sources, 8)
     steps.scratch["weights"] = runs * 16 * pieces * work.targets
     steps.scratch["scales"] = 4 * work.targets
-    pitches = conv_portable.filter_size(conv), work.taps
+    plane = 1 if work.folded else prod(conv.window.size)
+    pitches, width = (conv_portable.filter_size(conv), plane), 1
     if work.transposed:
-        pitches, width = pitches[::-1], 16 // pieces if work.taps == 1 else 1
-    else:
-        width = 1
-    layout = ints(work.targets, work.sources, work.taps, *pitches, width)
+        pitches, width = (plane, pitches[0]), 16 // pieces if plane == 1 else 1
+    axes = (ints(*axis) for axis in work.tap_axes)
+    layout = *ints(work.targets, work.sources, *pitches, work.merged), *axes, *ints(width)
     steps.launches.append(
         Launch(
             Kernel.of("conv/pack_weights.cu", "conv_pack_weights", ELEMENT=C_TYPES[conv.dtype]),

@@ -25,13 +25,13 @@ class Steps:
     launches: list[Launch] = field(default_factory=list)
     scratch: dict[str, int] = field(default_factory=dict)
 
-    def flags(self, conv: Convolution, blocks: int) -> Fallback:
-        """Set aside a fallback flag for each block. The 16-bit types need none."""
-        if pieces(conv) == 1:
-            return Fallback(Pointer(None), 0)
+    def flags(self, count: int) -> Fallback | None:
+        """Set aside this many fallback flags, if any."""
+        if not count:
+            return None
         used = self.scratch.get("flags", 0)
-        self.scratch["flags"] = used + 4 * blocks
-        return Fallback(Pointer("flags", used), blocks)
+        self.scratch["flags"] = used + 4 * count
+        return Fallback(Pointer("flags", used), count)
 
     def plan(self, variant: str) -> Plan:
         """The finished plan."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudaops_cli.gpu.plan import C_TYPES, Argument, Kernel, Launch, Pointer, Traits, ceil_div
+from cudaops_cli.kernels.divisor import divisor
 from cudaops_cli.ops.problems import Convolution, ConvolutionBackward
 
 _THREADS = 256
@@ -78,7 +79,8 @@ def geometry(conv: Convolution) -> Argument:
     w = conv.window
     y, x = zip(w.image, w.size, w.stride, w.dilation, w.before, w.output, strict=True)
     planes = conv.channels // conv.groups, conv.filters // conv.groups
-    return ints(conv.batch, conv.groups, *planes, *y, *x)
+    axes = (*ints(*y), divisor(w.dilation[0])), (*ints(*x), divisor(w.dilation[1]))
+    return *ints(conv.batch, conv.groups, *planes), *axes
 
 
 def operands(conv: Convolution, transposed: bool) -> tuple[Pointer, Pointer, Pointer]:

@@ -110,6 +110,27 @@ def schedule(window: Window, transposed: bool, most_halo: int) -> Schedule:
     return Schedule((height, width), source, target, phases)
 
 
+def merged_shifts(window: Window, axis: int) -> range:
+    """The shifts at which either phase of a stride of 2 reads dy, in the transpose."""
+    before = window.before[axis]
+    return range(ceil_div(before - window.size[axis] + 1, 2), (before + 1) // 2 + 1)
+
+
+def merged(window: Window, most_halo: int) -> Schedule:
+    """The transpose of a stride of 2 as one plain convolution that yields all four phases."""
+    y, x = merged_shifts(window, 0), merged_shifts(window, 1)
+    plain = Window(
+        image=window.output,
+        size=(len(y), len(x)),
+        stride=(1, 1),
+        dilation=(1, 1),
+        before=(-y.start, -x.start),
+        output=(window.image[0] // 2, window.image[1] // 2),
+    )
+    target = Planes(window.image, window.stride)
+    return schedule(plain, False, most_halo)._replace(target=target)
+
+
 def folded(window: Window) -> Schedule:
     """The forward convolution when whole windows are gathered: one tap that is always inside."""
     height, width = window.output

@@ -11,7 +11,8 @@ from cudaops_cli.kernels.divisor import divisor
 from cudaops_cli.ops.problems import Convolution, ConvolutionBackward, Window
 
 _STAGE_ROWS = 256  # The tile's filters and terms together.
-_SHARED_BYTES = 4 * _STAGE_ROWS * ROW_BYTES + 8 * 1024
+_STAGES = {2: 2, 1: 5}  # By pieces.
+_RESERVED_BYTES = 10 * 1024  # Shared memory beside the stages.
 LEAST_TERMS = 4  # With fewer, a filter's sums too often all cancel and call the fallback.
 _MOST_CHUNKS = 256  # In a part, whose plain float32 sum would otherwise drift.
 _MOST_WAVES = 8
@@ -52,24 +53,25 @@ def add(steps: conv_hopper.Steps, problem: ConvolutionBackward, chunks: int) -> 
     term_tiles, filter_tiles = _tiles(conv)
     items = term_tiles * filter_tiles * partials.parts
     blocks = min(items, steps.traits.multiprocessors)
-    fallback = steps.flags(conv, blocks)
+    pieces = conv_hopper.pieces(conv)
+    fallback = steps.flags(blocks if pieces == 2 else 0)
 
     one = (1, 1)
     pointwise = Window(
         image=window.output, size=one, stride=one, dilation=one, before=(0, 0), output=window.output
     )
     gradient = replace(conv, channels=conv.filters, window=pointwise)
-    # Single float32 reads already fill whole lines, so pairs pay only if x can have them too.
-    paired = prod(window.output) % 2 == 0 and (conv_hopper.pieces(conv) == 1 or window == pointwise)
+    run = next(run for run in (8 // pieces, 4, 1) if prod(window.output) % run == 0)
     arguments = (
-        (Pointer("dy"), Pointer("x"), *map(conv_portable.geometry, (gradient, conv))),
+        (Pointer("dy"), conv_portable.geometry(gradient), *ints(run)),
+        (Pointer("x"), conv_portable.geometry(conv), *ints(run if window == pointwise else 1)),
         partials.argument,
-        fallback.flags,
+        fallback.flags if fallback else Pointer(None),
         (
             conv_hopper.raster(conv.batch, window.output),
             divisor(term_tiles),
             divisor(filter_tiles),
-            *ints(items, paired),
+            *ints(items),
         ),
     )
     kernel = Kernel.of(
@@ -78,11 +80,12 @@ def add(steps: conv_hopper.Steps, problem: ConvolutionBackward, chunks: int) -> 
         ELEMENT=C_TYPES[conv.dtype],
         FILTERS=_tile_filters(conv),
     )
+    shared_bytes = _STAGES[pieces] * pieces * _STAGE_ROWS * ROW_BYTES + _RESERVED_BYTES
     steps.scratch |= partials.scratch
     steps.launches.append(
-        Launch(kernel, (blocks,), THREADS, arguments, _SHARED_BYTES, dependent=True)
+        Launch(kernel, (blocks,), THREADS, arguments, shared_bytes, dependent=True)
     )
-    if fallback.length:
+    if fallback:
         steps.launches.append(conv_portable.weights(conv, steps.traits, partials, fallback))
     steps.launches.append(conv_portable.join(conv, partials))
 

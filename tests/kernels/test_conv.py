@@ -25,6 +25,7 @@ FAMILIES = ("portable", pytest.param("hopper", marks=pytest.mark.hopper))
 # Each is "B,H,W,C,F,k" or named sizes, and options.
 LAYERS = {
     "pointwise": ("3,10,12,72,136,1", {}),
+    "pointwise on planes of 4n": ("3,6,6,40,70,1", {}),
     "pointwise on odd planes": ("5,7,7,130,70,1", {}),
     "strided pointwise": ("2,14,14,64,40,1", {"stride": 2}),
     "padded pointwise": ("2,6,6,40,33,1", {"padding": (0, 0, 2, 1)}),
@@ -33,6 +34,8 @@ LAYERS = {
     "strided 3x3": ("2,13,14,40,36,3", {"stride": 2, "padding": 1}),
     "unpadded 3x3": ("2,9,11,33,8,3", {}),
     "rows wider than a halo": ("1,3,140,33,8,3", {"padding": 1}),
+    "first layer of odd size": ("1,9,11,3,8,5", {"stride": 2, "padding": 2}),
+    "uneven first layer": ("B=2,H=8,W=10,C=8,F=9,kh=2,kw=5", {"stride": 2, "padding": (0, 3, 3, 1)}),
     "first layer": ("2,20,20,3,64,7", {"stride": 2, "padding": 3}),
     "dilated": ("B=2,H=11,W=9,C=34,F=9,kh=3,kw=2", {"dilation": (2, 3), "stride": (2, 1)}),
     "padding beyond the filter": ("2,4,5,33,5,2", {"padding": (3, 4, 0, 2), "stride": 3}),
@@ -184,10 +187,11 @@ def test_zeros_and_images_of_different_sizes_need_no_fallback(gpu, op):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("op", OPS)
-def test_special_values_reach_only_their_own_sums(gpu, op, value, dtype, family):
-    example = layer(op, "strided 3x3", dtype)
-    for name in example.inputs.keys() - {"w"}:
-        example.inputs[name][0, -1, 3, 3] = value
+@pytest.mark.parametrize("name", ["strided 3x3", "first layer"])
+def test_special_values_reach_only_their_own_sums(gpu, name, op, value, dtype, family):
+    example = layer(op, name, dtype)
+    for tensor in example.inputs.keys() - {"w"}:
+        example.inputs[tensor][0, -1, 3, 3] = value
     check(gpu, example, family)
 
 

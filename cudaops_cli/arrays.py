@@ -12,7 +12,7 @@ Array = NDArray[Any]
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """The NumPy type of this name. ml_dtypes is imported only if bfloat16 needs it."""
+    """The NumPy type of this name. ml_dtypes can take a second to import, so it waits for need."""
     if name == "bfloat16":
         import_module("ml_dtypes")  # It registers the name with NumPy.
     return np.dtype(name)

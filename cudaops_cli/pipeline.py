@@ -12,7 +12,7 @@ from cudaops_cli.arrays import rounded
 from cudaops_cli.errors import InputError, notice
 from cudaops_cli.files import FileName, output, tensors
 from cudaops_cli.files.memory import check_fits
-from cudaops_cli.files.raw import Layout
+from cudaops_cli.files.raw import Layout, RawTensor
 from cudaops_cli.files.source import Source
 from cudaops_cli.files.tensors import Input, Writer, WrongResultError
 from cudaops_cli.gpu import streaming
@@ -88,8 +88,8 @@ def run(
         if checks or not gpu:
             head_start.give_up()
         place = place._replace(backend="cuda" if gpu else "cpu")
-        if gpu and given.source and writer.layout and call.batch:
-            ran = _stream(gpu, given, given.source, writer.file, place, progress)
+        if given.source and writer.layout:
+            ran = _run_raw(gpu, op.finest(call), given.source, writer.file, place, progress)
         else:
             ran = _run_in_batches(given, writer, place, progress)
         reports = _compare(given, writer, answer, checks, place) if checks else {}
@@ -185,16 +185,30 @@ def _run_in_batches(given: Input, writer: Writer, place: Placement, progress: Pr
     return "+".join(sorted(kernels))
 
 
-def _stream(
-    gpu: Device,
-    given: Input,
+def _run_raw(
+    gpu: Device | None,
+    call: Call,
     source: Source,
     target: output.Output,
     place: Placement,
     progress: Progress,
 ) -> str:
-    """Raw to raw on the GPU: the bytes pass through pinned buffers and are never arrays."""
-    call, total, done = given.call, given.call.batch or 1, 0
+    if gpu and call.batch:
+        return _stream(gpu, call, source, target, place, progress)
+    writer = Writer(target, "raw", call.outputs, Layout.of_result(call))
+    return _run_in_batches(Input.of_raw(call, source), writer, place, progress)
+
+
+def _stream(
+    gpu: Device,
+    call: Call,
+    source: Source,
+    target: output.Output,
+    place: Placement,
+    progress: Progress,
+) -> str:
+    """The bytes pass through pinned buffers and are never arrays."""
+    total, done = call.batch or 1, 0
     places = Layout.of_input(call).places
     batched = {name: at for name, at in places.items() if call.op.tensor(name).batched}
     if call.op.raw.interleaved:
@@ -207,7 +221,7 @@ def _stream(
         problem=lambda count: call.with_batch(count).problem,
         inputs=records,
         outputs={name: at.entry_bytes for name, at in Layout.of_result(call).places.items()},
-        shared={name: given.tensors[name][()] for name in places.keys() - batched.keys()},
+        shared={n: RawTensor(source, at)[()] for n, at in places.items() if n not in batched},
     )
 
     def advance(count: int) -> None:

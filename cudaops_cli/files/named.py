@@ -4,19 +4,18 @@ They are loaded whole, once their headers have been checked against the file's s
 machine's memory.
 """
 
+import json
 import math
 import warnings
 import zipfile
 from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
-import safetensors.numpy
 from numpy.lib import format as npy
 
-from cudaops_cli.arrays import Array
+from cudaops_cli.arrays import Array, numpy_dtype
 from cudaops_cli.errors import InputError, MachineError
 from cudaops_cli.files import UNNAMED, FileName, Format, format_of
 from cudaops_cli.files.faults import explained
@@ -27,6 +26,7 @@ from cudaops_cli.files.source import BLOCK_BYTES, Source, bytes_of
 
 # The most that a byte can grow when it is unpacked, for the two methods that NumPy writes.
 _GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
+_SAFETENSORS_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL"}
 
 
 def read(path: FileName) -> dict[str, Array]:
@@ -56,7 +56,7 @@ def write(output: Output, kind: Format, tensors: Mapping[str, Array]) -> None:
     dense = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     with explained(f"write {output.name}"):
         if kind == "safetensors":
-            output.file.write(safetensors.numpy.save(dense))
+            _write_safetensors(output.file, dense)
         elif kind == "npy":
             (tensor,) = dense.values()
             _write_array(output.file, tensor)
@@ -72,6 +72,22 @@ def _write_array(file: IO[bytes], tensor: Array) -> None:
     # np.save would lose the reason when a write fails.
     npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(tensor))
     file.write(bytes_of(tensor))
+
+
+def _write_safetensors(file: IO[bytes], tensors: Mapping[str, Array]) -> None:
+    # The library's writers either hold two more copies of the data, or do not take an open file.
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # Keeps each one aligned.
+    entries, end = {}, 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        dtype = _SAFETENSORS_TYPES[tensor.dtype.name]
+        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    file.write(len(header).to_bytes(8, "little") + header)
+    for name in names:
+        file.write(bytes_of(tensors[name]))
 
 
 def _invalid(source: Source, kind: Format, error: Exception) -> str:
@@ -118,7 +134,7 @@ def _read_array(file: IO[bytes], size: int, label: str) -> Array:
             "Save plain arrays of numbers: np.savez(path, q=q, k=k, v=v)."
         )
     if dtype == np.dtype("V2"):  # How NumPy stores a type that it does not know.
-        dtype = np.dtype(ml_dtypes.bfloat16)
+        dtype = numpy_dtype("bfloat16")
     elif dtype.kind not in "biufc":
         raise InputError(f"{label} holds {dtype}, not numbers")
     expected = file.tell() + math.prod(shape) * dtype.itemsize
@@ -157,4 +173,6 @@ def _read_safetensors(source: Source) -> Iterable[tuple[str, Array]]:
     check_fits(source.measure(), source.name)
     with safetensors.safe_open(f"/dev/fd/{source.file.fileno()}", "numpy") as file:
         for name in file.keys():  # noqa: SIM118 (not a mapping)
+            if file.get_slice(name).get_dtype() == _SAFETENSORS_TYPES["bfloat16"]:
+                numpy_dtype("bfloat16")  # The library asks NumPy for the type by its name.
             yield name, file.get_tensor(name)

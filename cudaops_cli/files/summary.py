@@ -9,7 +9,7 @@ import numpy as np
 from cudaops_cli.arrays import Array
 from cudaops_cli.errors import InputError
 from cudaops_cli.files import UNNAMED, FileName, format_of, header, named, tensors
-from cudaops_cli.files.raw import FLOAT, Layout, Place, RawTensor
+from cudaops_cli.files.raw import FLOAT, Place, RawTensor
 from cudaops_cli.files.signatures import SIGNATURE_BYTES, recognize
 from cudaops_cli.files.source import BLOCK_BYTES, Source
 from cudaops_cli.ops import OPERATIONS, sizes
@@ -48,7 +48,7 @@ def _of_raw(source: Source) -> Summary:
     size = source.measure()
     if ops := list(header.matching(source)):
         call = header.read_call(ops[0], source, {})
-        summary = _of_call(call, tensors.on_disk(source, Layout.of_input(call)), raw=True)
+        summary = _of_call(call, tensors.Input.of_raw(call, source).tensors, raw=True)
         return summary | {"input_of": [op.name for op in ops]}
     cause = recognize(source.head(SIGNATURE_BYTES))
     if not cause and (fields := header.small_fields(source)):

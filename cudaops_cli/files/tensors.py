@@ -12,7 +12,7 @@ import numpy as np
 
 from cudaops_cli.arrays import Array, rounded
 from cudaops_cli.errors import InputError, notice
-from cudaops_cli.files import UNNAMED, FileName, format_of, header, output, raw
+from cudaops_cli.files import UNNAMED, FileName, Format, format_of, header, output, raw
 from cudaops_cli.files.memory import check_fits
 from cudaops_cli.files.raw import FIELD, Layout, RawTensor
 from cudaops_cli.files.signatures import SIGNATURE_BYTES, recognize
@@ -35,6 +35,11 @@ class Input(NamedTuple):
     tensors: Tensors
     source: Source | None  # A raw file, whose bytes lie as Layout.of_input(call) says.
 
+    @classmethod
+    def of_raw(cls, call: Call, source: Source) -> "Input":
+        """A raw file that is known to hold the call's inputs."""
+        return cls(call, on_disk(source, Layout.of_input(call)), source)
+
     def read(self, entries: range | None = None) -> dict[str, Array]:
         """Those entries of the batch, with the tensors that all entries share; None is all."""
         part = () if entries is None else (slice(entries.start, entries.stop),)
@@ -53,7 +58,7 @@ def open_input(
     if format_of(path) == "raw":
         with Source(path) as source:
             call = op.validate(header.read_call(op, source, options).inputs, options, wanted)
-            yield Input(call, on_disk(source, Layout.of_input(call)), source)
+            yield Input.of_raw(call, source)
         return
     options = op.resolve(options)
     arrays = _load(path, op, op.raw.inputs)
@@ -101,10 +106,10 @@ def outputs_in(op: Operation, path: FileName) -> tuple[str, ...]:
 class Writer:
     """Takes tensors whole or a range of batch entries at a time, in any order."""
 
-    def __init__(self, file: output.Output, path: FileName, specs: Specs, layout: Layout | None):
+    def __init__(self, file: output.Output, kind: Format, specs: Specs, layout: Layout | None):
         self.file = file
         self.layout = layout  # Where the bytes go, if the file is raw.
-        self._kind = format_of(path)
+        self._kind = kind
         self._specs = specs
         self._arrays: dict[str, Array] = {}
         if layout:
@@ -168,7 +173,7 @@ def create_result(
     _check_count(path, call.op, specs)
     layout = Layout.of_result(call) if format_of(path) == "raw" else None
     with output.create(path, inputs=inputs, read_back=read_back) as file:
-        writer = Writer(file, path, specs, layout)
+        writer = Writer(file, format_of(path), specs, layout)
         yield writer
         writer.finish()
 
@@ -181,7 +186,7 @@ def create_input(
     _check_count(path, call.op, call.inputs)
     layout = Layout.of_input(call) if format_of(path) == "raw" else None
     with output.create(path, inputs=inputs) as file:
-        writer = Writer(file, path, call.inputs, layout)
+        writer = Writer(file, format_of(path), call.inputs, layout)
         if layout:
             file.write_at(np.array(sizes.to_header(call), FIELD), 0)
         yield writer

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from cudaops_cli.arrays import numpy_dtype
 from cudaops_cli.errors import InputError, MachineError
 
 _DLPACK_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged.
@@ -121,9 +122,9 @@ class _Torch:
 
 class _Cupy:
     def __init__(self) -> None:
-        import_module("ml_dtypes")  # Teaches NumPy, and so CuPy, the name bfloat16.
         self._cupy = import_module("cupy")
         self._name = cache(lambda dtype: dtype.name)
+        self._type = cache(numpy_dtype)
 
     def view(self, name: str, array: Any) -> View:
         cupy = self._cupy
@@ -159,7 +160,7 @@ class _Cupy:
 
     def allocate(self, shape: tuple[int, ...], dtype: str, index: int) -> tuple[Any, int]:
         try:
-            array = self._cupy.empty(shape, dtype)
+            array = self._cupy.empty(shape, self._type(dtype))
         except MemoryError as error:
             raise MachineError(f"the GPU's memory is full: {error}") from error
         return array, array.data.ptr

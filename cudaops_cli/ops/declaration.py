@@ -91,6 +91,10 @@ class Operation(ABC):
         """Whether each index of the first axis can be computed on its own."""
         return len(call.inputs[self.inputs[0].name].shape) > 1
 
+    def finest(self, call: Call) -> Call:
+        """The same work on the same raw bytes, in as many independent batch entries as it has."""
+        return call
+
     def reads_in_place(self, name: str, spec: Spec) -> bool:
         """Whether the kernels take this view of an input without a copy."""
         return False

@@ -29,6 +29,14 @@ class _Rowwise(Operation):
     def header(self, call: Call) -> tuple[int, ...]:
         return folded(call.inputs[self.inputs[0].name].shape)
 
+    def finest(self, call: Call) -> Call:
+        matrices, rows, width = self.header(call)
+        return self._reshaped(call, (matrices * rows, 1, width))
+
+    def _reshaped(self, call: Call, shape: Shape) -> Call:
+        inputs = {name: Spec(shape, call.dtype) for name in call.inputs}
+        return self.validate(inputs, call.options, call.outputs)
+
 
 class GeluBackward(_Rowwise):
     name = "gelu-bwd"
@@ -56,6 +64,9 @@ class GeluBackward(_Rowwise):
             dtype=cast(DType, x.dtype), count=x.size, approximate=options["approximate"]
         )
         return problem, {"dx": x}
+
+    def finest(self, call: Call) -> Call:
+        return self._reshaped(call, (call.inputs["x"].size, 1, 1))
 
 
 class Softmax(_Rowwise):
@@ -92,6 +103,9 @@ class Softmax(_Rowwise):
     def independent(self, call: Call) -> bool:
         rank = len(call.inputs["x"].shape)
         return rank > 1 and call.options["axis"] not in (0, -rank)
+
+    def finest(self, call: Call) -> Call:
+        return super().finest(call) if call.options["axis"] in (-1, 2) else call
 
 
 class LogSumExp(_Rowwise):

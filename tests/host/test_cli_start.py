@@ -69,6 +69,13 @@ def test_a_raw_run_imports_only_what_it_needs(cli, spawn):
     assert not unneeded & set(modules)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_named_file_imports_ml_dtypes_only_for_bfloat16(cli, spawn, dtype):
+    cli(f"gen softmax in.safetensors --shape 1,2,3 --dtype {dtype}")
+    modules = watch(spawn, "softmax in.safetensors out.safetensors --backend cpu")["modules"]
+    assert ("ml_dtypes" in modules) == (dtype == "bfloat16")
+
+
 @pytest.mark.skipif(os.cpu_count() < 2, reason="one core has one thread either way")
 def test_falling_back_to_the_cpu_undoes_the_settings(cli, spawn):
     cli("gen softmax in.bin --shape 1,2,3")

@@ -1,5 +1,6 @@
 """Any bytes give a result or exit 2, and memory does not grow with a raw file's batch."""
 
+import os
 import struct
 import tracemalloc
 from functools import cache
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudaops_cli import pipeline
+from cudaops_cli.files import named, output
 from cudaops_cli.ops import OPERATIONS
 
 SMALL_BYTES = 8 << 20
@@ -111,6 +113,37 @@ def test_ten_times_the_batch_takes_no_more_memory(cli, warm, monkeypatch, job):
         peaks.append(peak_bytes(lambda batch=batch: cli(job.format(batch=batch))))
     assert peaks[1] < 1.1 * peaks[0]
     assert peaks[1] < Path("in.bin").stat().st_size / 2
+
+
+@pytest.mark.parametrize(
+    ("op", "shape"), [("softmax", "1,{},64"), ("lse", "1,{}00,2"), ("gelu-bwd", "1,1,{}00")]
+)
+def test_ten_times_the_rows_of_one_entry_take_no_more_memory(cli, warm, monkeypatch, op, shape):
+    monkeypatch.setattr(pipeline, "HOST_BATCH_BYTES", 1 << 18)
+    peaks = []
+    for count in (1000, 10000):
+        cli(f"gen {op} in.bin want.bin --shape {shape.format(count)}")
+        peaks.append(peak_bytes(lambda: cli(f"{op} in.bin out.bin --backend cpu")))
+        assert Path("out.bin").read_bytes() == Path("want.bin").read_bytes()
+    assert peaks[1] < 1.1 * peaks[0]
+
+
+@pytest.mark.parametrize("op", OPERATIONS.values(), ids=OPERATIONS)
+def test_each_byte_is_read_once_but_for_the_header_and_the_filters(cli, monkeypatch, op):
+    """So time grows with the size of the file, and no faster."""
+    monkeypatch.setattr(pipeline, "HOST_BATCH_BYTES", 1 << 17)
+    cli(f"gen {op.name} in.bin --shape 40,{op.example.partition(',')[2]}")
+    counts, read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: counts.append(read(*given)) or counts[-1])
+    cli(f"{op.name} in.bin out.bin --backend cpu")
+    assert 1 <= sum(counts) / Path("in.bin").stat().st_size < 1.05
+
+
+def test_a_safetensors_file_is_written_without_a_copy(workdir):
+    x = np.ones(1 << 20, np.float32)
+    with output.create("x.safetensors") as file:
+        assert peak_bytes(lambda: named.write(file, "safetensors", {"x": x})) < x.nbytes / 10
+    np.testing.assert_array_equal(named.read("x.safetensors")["x"], x, strict=True)
 
 
 def test_a_pipe_is_not_held_in_memory(spawn, cli):

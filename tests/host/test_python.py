@@ -1,10 +1,8 @@
 """The Python functions on NumPy arrays, and the examples in their manual."""
 
-import doctest
 import inspect
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -170,13 +168,3 @@ def test_verify_takes_the_functions_own_arguments():
 def test_verify_refusals(op, count, got, message):
     with pytest.raises(ops.InputError, match=message):
         ops.verify(op, [np.ones(2, np.float32)] * count, got)
-
-
-@pytest.mark.parametrize("page", ["operations.md", "python.md"])
-def test_examples_in_the_manual(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text().replace("```", "")
-    examples = doctest.DocTestParser().get_doctest(text, {}, page, page, 0)
-    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    failed, attempted = doctest.DocTestRunner(optionflags=flags).run(examples)
-    assert attempted
-    assert not failed

@@ -20,10 +20,11 @@ CASES = [
     ("maxpool-bwd", "7,16,16"),
     ("gelu-bwd", "7,11,33"),
     ("softmax", "7,11,33"),
+    ("softmax", "7,1,333"),
     ("lse", "7,201,2"),
 ]
 # Bytes of a buffer and of a chunk: entries in pieces, a few records a piece, and all at once.
-SIZES = [(1000, 1), (13_000, 40_000), (1 << 20, 1 << 20)]
+SIZES = [(1000, 1500), (13_000, 40_000), (1 << 20, 1 << 20)]
 
 
 @pytest.fixture
@@ -47,8 +48,8 @@ def test_a_streamed_file_holds_the_right_values(gpu, shrink, tmp_path, name, sha
     )
     assert (outcome.backend, outcome.kernel) == ("cuda", "portable")
     assert seen == sorted(set(seen))
-    assert seen[-1] == 7
     with tensors.open_input(op, source, {}, op.raw.outputs) as given:
+        assert seen[-1] == op.finest(given.call).batch
         want = execute.run(given.call, given.read(), "cpu").outputs
     records = np.concatenate([x.reshape(7, -1) for x in want.values()], axis=1)
     got = np.fromfile(target, np.float32)

@@ -1,5 +1,6 @@
 """The entry point of the `cudaops` process: all that may touch the process as a whole."""
 
+import gc
 import os
 import signal
 import sys
@@ -8,6 +9,8 @@ from typing import NoReturn
 
 from cudaops_cli import head_start
 from cudaops_cli.commands import TOOLS
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def gpu_to_start(arguments: list[str]) -> int | None:
@@ -29,6 +32,8 @@ def main() -> None:
     """Run the command line, and end the process."""
     if (device := gpu_to_start(sys.argv[1:])) is not None:
         head_start.take(device)
+    # Imports make many objects and little garbage, so look for it less often than every 700.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     from cudaops_cli.commands.group import Terminated, cudaops
 

@@ -20,10 +20,12 @@ import click
 import numpy as np
 
 from cudaops_cli.bench import suites
+from cudaops_cli.gpu.streaming import chunk_entries
 
 HEADER_BYTES = 12
 BLOCK_VALUES = 4_194_301  # A prime, so that no two matrices of a file are the same.
 TOLERANCE = 5e-3  # The course's own.
+CUDAOPS = [sys.executable, "-m", "cudaops_cli"]
 
 
 def fill(path: Path, size: int) -> None:
@@ -43,6 +45,18 @@ def cut(path: Path, shape: tuple[int, ...]) -> None:
     with path.open("r+b") as file:
         file.write(np.array(shape, "<i4").data)
         file.truncate(input_bytes(shape))
+
+
+def warm_cache(shapes: list[tuple[int, int, int]], environment: dict[str, str]) -> None:
+    """Compile the kernels for all the files side by side, in a process that then leaves the GPU."""
+    flags = [
+        f"--shape={count},{length},{depth}"
+        for batch, length, depth in shapes
+        for count in chunk_entries(batch, 4 * 4 * length * depth)  # Q, K, V and O in float32.
+    ]
+    command = [*CUDAOPS, "bench", "flash-attn", "--compile-only", *flags]
+    if subprocess.run(command, env=environment).returncode:
+        raise click.ClickException("the kernels could not be compiled")
 
 
 def timed(program: list[str], source: Path, target: Path, environment: dict[str, str]) -> float:
@@ -77,22 +91,24 @@ def main(peer: str, cases: str, repeats: int, first_run: bool, folder: str | Non
     if unknown := set(labels) - shapes.keys():
         raise click.BadParameter(f"there is no case {min(unknown)}", param_hint="--cases")
     labels.sort(key=lambda label: -input_bytes(shapes[label]))
-    ours = [sys.executable, "-m", "cudaops_cli", "flash-attn", "--backend", "cuda"]
+    ours = [*CUDAOPS, "flash-attn", "--backend", "cuda"]
     programs = [ours, shlex.split(peer)]
     with tempfile.TemporaryDirectory(dir=folder) as name:
         source, *targets = (Path(name, file) for file in ("in", "ours", "theirs"))
         # An installed copy has its bytecode cached.
         environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
         environment.setdefault("PYTHONPYCACHEPREFIX", f"{name}/bytecode")
+        warm_cache([shapes[label] for label in labels], environment)
+        turns = list(zip(programs, targets, strict=True))
+        fill(source, input_bytes(shapes[labels[-1]]))
+        cut(source, shapes[labels[-1]])
+        for program, target in turns:  # Brings each program's own files into the page cache.
+            timed(program, source, target, environment)
         fill(source, input_bytes(shapes[labels[0]]))
         click.echo(f"{'case':5}{'B,N,d':14}{'MB':>5}{'cudaops':>10}{'peer':>10}{'speedup':>9}")
-        rows, warm = [], set()
+        rows = []
         for label in labels:
             cut(source, shapes[label])
-            if (depth := shapes[label][2]) not in warm:  # Each depth has its own kernels.
-                timed(ours, source, targets[0], environment)
-                warm.add(depth)
-            turns = list(zip(programs, targets, strict=True))
             runs = [
                 [timed(x, source, out, environment) for x, out in turns] for _ in range(repeats)
             ]

@@ -4,12 +4,12 @@ from typing import Any
 
 from cudaops_cli.api import on_device, on_host
 from cudaops_cli.api.request import Request
-from cudaops_cli.gpu.arrays import on_gpu
+from cudaops_cli.gpu.frameworks import on_gpu
 
 
 def apply(*arguments: Any) -> dict[str, Any]:
     """The wanted outputs by name, computed where the inputs live. Takes a Request's fields."""
-    request = Request._make(arguments)
+    request = tuple.__new__(Request, arguments)  # Quicker than the constructor.
     for array in request.inputs.values():
         if on_gpu(array):
             return on_device.apply(request)

@@ -23,6 +23,7 @@ from cudaops_cli.ops.declaration import Call
 
 _FLUSH_BYTES = 256 << 20  # Several times any L2 cache.
 _COPY_BYTES = 1 << 30
+_LEAD = 4  # Flushes queued ahead for each sample: a quarter of a millisecond on an H200.
 
 
 class TorchRig:
@@ -93,9 +94,13 @@ class TorchRig:
         return start
 
     def _time(self, action: Callable[[], object]) -> list[float]:
+        """The GPU's time. It is kept busy while the host queues, so it never waits for a launch."""
+
         def repeat(count: int) -> list[float]:
             event: Any = partial(torch.cuda.Event, enable_timing=True)
             events = [(event(), event()) for _ in range(count)]
+            for _ in range(_LEAD * count):
+                self._flush.zero_()
             for start, end in events:
                 self._flush.zero_()
                 start.record()

@@ -78,6 +78,9 @@ def command(
     show = partial(click.echo, err=as_json)
     before = _read(baseline) if baseline else None
     if compile_only:
+        if choice["backend"] == "cpu":
+            raise InputError("--compile-only is for GPU kernels, and --backend is cpu")
+        choice["backend"] = "cuda"
         _runner(**choice).compile()
         return
     with ExitStack() as stack:

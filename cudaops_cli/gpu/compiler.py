@@ -33,19 +33,31 @@ def flags(kernel: Kernel) -> list[str]:
 
 def source_digest(kernel: Kernel) -> str:
     """A hash of the kernel's file and of every header of ours that it reaches."""
-    texts: dict[Path, bytes] = {}
-    pending = [SOURCES / kernel.source]
-    while pending:
-        path = pending.pop().resolve()
-        if path in texts:
-            continue
-        try:
-            texts[path] = path.read_bytes()
-        except OSError as error:
-            raise MachineError(f"cannot read {path}: {error.strerror}") from error
-        for name in map(os.fsdecode, _INCLUDE.findall(texts[path])):
-            pending += [x for x in (path.parent / name, SOURCES / name) if x.is_file()][:1]
-    return cache.key(*texts.values())
+    texts: dict[str, bytes | None] = {}
+
+    def visit(name: str) -> bool:
+        """Read a file and what it includes, and say whether it exists."""
+        name = os.path.normpath(name)
+        if name not in texts:
+            texts[name] = text = _read(name)
+            for header in map(os.fsdecode, _INCLUDE.findall(text or b"")):
+                if not visit(f"{name}/../{header}"):  # nvcc looks beside the file first.
+                    visit(header)
+        return texts[name] is not None
+
+    if not visit(kernel.source):
+        raise MachineError(f"{SOURCES / kernel.source} is missing; fix: reinstall cudaops")
+    return cache.key(*filter(None, texts.values()))
+
+
+def _read(name: str) -> bytes | None:
+    try:
+        with open(f"{SOURCES}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise MachineError(f"cannot read {SOURCES / name}: {error.strerror}") from error
 
 
 def cubin(kernel: Kernel, toolkit: Toolkit, capability: tuple[int, int], index: int) -> bytes:

@@ -53,13 +53,26 @@ class Framework(Protocol):
 
 def on_gpu(array: Any) -> bool:
     """Whether the array lives on an NVIDIA GPU."""
-    if isinstance(array, np.ndarray):
-        return False
     if (is_cuda := getattr(array, "is_cuda", None)) is not None:
         return is_cuda is True
+    if isinstance(array, np.ndarray):
+        return False
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] in _DLPACK_GPU
     return hasattr(array, "__cuda_array_interface__")
+
+
+def stream_handle(stream: object) -> int:
+    """The driver's number for a stream of PyTorch, CuPy or cuda.core, or the number itself."""
+    if hasattr(stream, "cuda_stream"):
+        stream = stream.cuda_stream
+    elif hasattr(stream, "ptr"):
+        stream = stream.ptr
+    elif hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    if isinstance(stream, bool) or not isinstance(stream, int) or not 0 <= stream < 2**64:
+        raise InputError(f"stream must be a CUDA stream or its integer handle; found {stream!r}")
+    return stream
 
 
 def _adopt(name: str, array: Any, from_dlpack: Any, from_interface: Any) -> Any:

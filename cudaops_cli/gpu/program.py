@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -21,6 +21,7 @@ from cudaops_cli.gpu.plan import (
     TensorMap,
     round_up,
 )
+from cudaops_cli.gpu.threads import side_by_side
 
 Ran = Family | Literal["hopper+portable"]
 
@@ -85,12 +86,17 @@ class _Template:
 
 def compile_together(driver: Driver, plans: Iterable[Plan]) -> None:
     """Bring in the plans' kernels side by side, so that a first run waits only for the slowest."""
-    launches = {launch.kernel.unit: launch for plan in plans for launch in plan.launches}
-    if len(launches) > 1:
-        from concurrent.futures import ThreadPoolExecutor
+    units = {launch.kernel.unit: launch for plan in plans for launch in plan.launches}
+    # Hopper kernels take the longest, so they start first.
+    waiting = iter(sorted(units.values(), key=lambda x: "hopper" not in x.kernel.source))
 
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(driver.load, launches.values()))
+    def load(_: int, failed: Sequence[object]) -> None:
+        for launch in waiting:
+            if not failed:
+                driver.load(launch)
+
+    if len(units) > 1:
+        side_by_side(load, min(len(units), len(os.sched_getaffinity(0))))
 
 
 class Program:

@@ -8,6 +8,7 @@ overlap. A chunk larger than the pinned buffer passes through it in pieces.
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -16,8 +17,10 @@ from numpy.typing import NDArray
 
 from cudaops_cli.gpu.device import Device, Memory
 from cudaops_cli.gpu.driver import Bytes
+from cudaops_cli.gpu.pieces import Piece, cut
 from cudaops_cli.gpu.plan import Family, ceil_div
 from cudaops_cli.gpu.program import Ran
+from cudaops_cli.gpu.threads import side_by_side
 from cudaops_cli.ops.problems import ITEM_BYTES, Attention, Problem
 
 WORKERS = 4
@@ -66,48 +69,14 @@ def stream(
         return _Run(gpu, memory, job, read, write, family, progress).finish()
 
 
+def chunk_entries(entries: int, entry_bytes: int) -> set[int]:
+    """How many entries a job's chunks have: the last may have fewer than the others."""
+    step = ceil_div(entries, ceil_div(entries, max(1, CHUNK_BYTES // entry_bytes)))
+    return {step, entries % step or step}
+
+
 class _AbandonedError(Exception):
     """Another thread has failed."""
-
-
-class _Piece(NamedTuple):
-    """What passes through the pinned buffer at once: `rows` records, or a part of one tensor."""
-
-    rows: int
-    parts: list[tuple[str, int, int]]  # A tensor, an offset in its device memory, bytes a row.
-
-    @property
-    def size(self) -> int:
-        return self.rows * sum(size for _, _, size in self.parts)
-
-    def split(self, buffer: Bytes) -> Iterator[tuple[str, int, Bytes]]:
-        """Each tensor's dense stretch of the buffer."""
-        start = 0
-        for name, offset, size in self.parts:
-            yield name, offset, buffer[start : start + self.rows * size]
-            start += self.rows * size
-
-    def pair(self, records: Bytes, buffer: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
-        """Each tensor's columns of the records, with the same bytes in the buffer's order."""
-        edges = list(accumulate(size for _, _, size in self.parts))[:-1]
-        columns = np.split(records.reshape(self.rows, -1), edges, axis=1)
-        for column, (_, _, dense) in zip(columns, self.split(buffer), strict=True):
-            yield column, dense.reshape(self.rows, -1)
-
-
-def _pieces(sizes: Mapping[str, int], count: int) -> Iterator[_Piece]:
-    """Cut `count` records into pieces, in the file's order."""
-    if len(sizes) == 1:
-        sizes, count = {name: size * count for name, size in sizes.items()}, 1
-    elif fit := BUFFER_BYTES // sum(sizes.values()):
-        for first in range(0, count, fit):
-            parts = [(name, first * size, size) for name, size in sizes.items()]
-            yield _Piece(min(fit, count - first), parts)
-        return
-    for entry in range(count):
-        for name, size in sizes.items():
-            for start in range(0, size, BUFFER_BYTES):
-                yield _Piece(1, [(name, entry * size + start, min(BUFFER_BYTES, size - start))])
 
 
 def _keep_interleaved(job: Job) -> tuple[Job, dict[str, int]]:
@@ -158,10 +127,9 @@ class _Run:
 
         entry = {name: size for records in job.inputs for name, size in records.sizes.items()}
         entry |= job.outputs
-        chunks = ceil_div(job.entries, max(1, CHUNK_BYTES // sum(entry.values())))
-        self._step = ceil_div(job.entries, chunks)
+        counts = chunk_entries(job.entries, sum(entry.values()))
+        self._step = max(counts)
         self._chunks = ceil_div(job.entries, self._step)
-        counts = {self._step, job.entries - (self._chunks - 1) * self._step}
         self._programs = {count: gpu.program(job.problem(count), family) for count in counts}
 
         self._sizes = {name: self._step * size for name, size in entry.items()}
@@ -173,39 +141,20 @@ class _Run:
             gpu.driver.synchronize(0)
 
         self._reporting = threading.Lock()
-        self._errors: list[BaseException] = []
+        self._failed: Sequence[object] = ()
         self._ran: set[Ran] = set()
 
     def finish(self) -> Ran:
         count = min(WORKERS, self._chunks, max(1, DEVICE_BYTES // sum(self._sizes.values())))
-        # Not Thread.join: once interrupted, it takes a running thread for a finished one.
-        ends: list[threading.Event] = []
-        try:
-            for first in range(count):
-                end = threading.Event()
-                chunks = range(first, self._chunks, count)
-                threading.Thread(target=self._guard, args=(chunks, end), daemon=True).start()
-                ends.append(end)
-            for end in ends:
-                end.wait()
-        except BaseException as error:  # Ctrl-C.
-            self._errors.append(error)
-            for end in ends:
-                end.wait()
-        if self._errors:
-            raise self._errors[0]
+        side_by_side(partial(self._work, count), count)
         return self._ran.pop() if len(self._ran) == 1 else "hopper+portable"
 
-    def _guard(self, chunks: range, end: threading.Event) -> None:
-        try:
-            with self._gpu.lane(BUFFER_BYTES) as (queue, buffer):
-                self._work(chunks, queue, buffer)
-        except BaseException as error:
-            self._errors.append(error)
-        finally:
-            end.set()
+    def _work(self, workers: int, number: int, failed: Sequence[object]) -> None:
+        self._failed = failed
+        with self._gpu.lane(BUFFER_BYTES) as (queue, buffer):
+            self._run_chunks(range(number, self._chunks, workers), queue, buffer)
 
-    def _work(self, chunks: range, queue: int, buffer: Bytes) -> None:
+    def _run_chunks(self, chunks: range, queue: int, buffer: Bytes) -> None:
         addresses = {name: self._memory.allocate(size) for name, size in self._sizes.items()}
         addresses |= {name: addresses[_WHOLE] + start for name, start in self._starts.items()}
         addresses |= self._shared
@@ -226,17 +175,17 @@ class _Run:
 
     def _walk(
         self, sizes: Mapping[str, int], offset: int, first: int, count: int
-    ) -> Iterator[tuple[_Piece, int]]:
+    ) -> Iterator[tuple[Piece, int]]:
         """The pieces of a chunk's records, each with its offset in the file."""
         offset += first * sum(sizes.values())
-        for piece in _pieces(sizes, count):
-            if self._errors:
+        for piece in cut(sizes, count, BUFFER_BYTES):
+            if self._failed:
                 raise _AbandonedError
             yield piece, offset
             offset += piece.size
 
     def _upload(
-        self, piece: _Piece, offset: int, buffer: Bytes, addresses: Mapping[str, int], queue: int
+        self, piece: Piece, offset: int, buffer: Bytes, addresses: Mapping[str, int], queue: int
     ) -> None:
         if piece.rows == 1:
             self._read(buffer[: piece.size], offset)
@@ -250,7 +199,7 @@ class _Run:
         self._gpu.driver.synchronize(queue)
 
     def _download(
-        self, piece: _Piece, offset: int, buffer: Bytes, addresses: Mapping[str, int], queue: int
+        self, piece: Piece, offset: int, buffer: Bytes, addresses: Mapping[str, int], queue: int
     ) -> None:
         for name, start, part in piece.split(buffer):
             self._gpu.driver.download(part, addresses[name] + start, queue)

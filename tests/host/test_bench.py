@@ -134,6 +134,7 @@ def test_plot(cli):
         ("softmax --suite course", 2, "is for flash-attn"),
         ("--suite course --cases t99", 2, "there is no case 't99'"),
         ("softmax --only y", 2, "gradients of conv-bwd"),
+        ("--compile-only", 2, "is for GPU kernels"),
         ("--suite course", 3, "need a GPU"),
         ("softmax --sweep", 3, "need a GPU"),
     ],

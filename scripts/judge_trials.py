@@ -7,11 +7,14 @@ It exits with 1 after a false alarm, a fault that passed, or a cause that was na
 """
 
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from itertools import product
+from multiprocessing import get_context
 from random import Random
 from typing import Any
 
@@ -21,6 +24,7 @@ from judge_programs import ORDERS, Arrays, Program
 
 from cudaops_cli import execute, ops
 from cudaops_cli.arrays import Array, rounded
+from cudaops_cli.commands import common
 from cudaops_cli.errors import InputError
 from cudaops_cli.files import tensors
 from cudaops_cli.judge.report import Report
@@ -32,11 +36,14 @@ from cudaops_cli.ops.tensors import Spec
 from cudaops_cli.reference.values import generate
 
 MOST_TERMS = 2**22  # The NumPy programs hold all the terms of a matrix product at once.
+LIBRARY_FACTOR = 32  # Without them, cases can be this much larger.
 SOFTMAXES = ("flash-attn", "flash-attn-bwd", "softmax")
+# PyTorch's attention can take a row of NaN scores for a masked one, and give 0. That must fail.
+HIDDEN_NAN = "PyTorch hides a NaN (not planted)"
 ATTENTION, CONVOLUTION = SOFTMAXES[:2], ("conv-fwd", "conv-bwd")
 
 
-def random_call(op: Operation, random: Random, dtype: str, least: int) -> Call:
+def random_call(op: Operation, random: Random, dtype: str, least: int, most_terms: int) -> Call:
     """Sizes are log-uniform from `least` up, so that short and long sums both occur."""
 
     def size(most: int) -> int:
@@ -50,7 +57,8 @@ def random_call(op: Operation, random: Random, dtype: str, least: int) -> Call:
     if op.name in ATTENTION:
         heads, kv_heads = random.choice([(1, 1), (1, 1), (2, 2), (4, 2)])
         keys, depth = size(32768), random.choice([32, 64, 128, size(256)])
-        queries = keys if keys < 150 else size(150)
+        rows = math.isqrt(most_terms // 200)
+        queries = keys if keys < rows else size(rows)
         shape = f"B={batch},H={heads},Hkv={kv_heads},Nq={queries},Nk={keys},d={depth}"
         options = some(causal=[True], window=[(40, 3)], softcap=[5.0, 30.0], scale=[0.05, 0.3])
         options["causal_align"] = "bottom-right"
@@ -59,30 +67,28 @@ def random_call(op: Operation, random: Random, dtype: str, least: int) -> Call:
             extra["mask"] = Spec((queries, keys), random.choice(["bool", dtype]))
     elif op.name in CONVOLUTION:
         groups, k = random.choice([1, 1, 2]), random.choice([1, 3, 3, 5])
-        channels, filters, height, width = size(256), size(64), size(200), size(200)
+        extents = [size(200), size(200), random.choice([size(256), 16 * size(16)]), size(256)]
+        while (terms := batch * groups * k * k * math.prod(extents)) > most_terms:
+            extents[random.choices(range(4), [x - 1 for x in extents])[0]] //= 2
+        height, width, channels, filters = extents
         shape = f"{batch},{height},{width},{channels * groups},{filters * groups},{k}"
-        options, terms = (
-            window | {"groups": groups},
-            batch * height * width * channels * filters * groups * k * k,
-        )
+        options = window | {"groups": groups}
     elif op.name.startswith("maxpool"):
         shape, terms = f"{batch},{size(60)},{size(60)}", 0
         options = window | some(size=[3, (2, 3)], ceil_mode=[True])
     else:
-        rows, width = (
-            size(50),
-            2 if op.name == "lse" else size(60000 if op.name == "softmax" else 500),
-        )
+        rows = size(50)
+        width = 2 if op.name == "lse" else size(60000 if op.name == "softmax" else 500)
         shape, terms = f"{batch},{rows},{width}", 16 * batch * rows * width
         choices = some(approximate=["none"], base=["e"], scale=[-0.5, 0.125, 3.0], axis=[1])
         options = {x.name: choices.get(x.name) for x in op.options}
     try:
-        if terms <= MOST_TERMS:
+        if terms <= most_terms:
             required = sizes.from_shape(op, shape, options, dtype).inputs
             return op.validate({**required, **extra}, options)
     except InputError:
         pass
-    return random_call(op, random, dtype, least)
+    return random_call(op, random, dtype, least, most_terms)
 
 
 def pytorch(call: Call, inputs: Arrays) -> Arrays:
@@ -113,7 +119,10 @@ def honest(call: Call, inputs: Arrays, kind: str, only: str) -> Iterator[tuple[s
     # PyTorch's GELU gives NaN where x * x overflows, which is a fault; the peers take no mask.
     overflows = call.op.name == "gelu-bwd" and kind == "tails"
     if call.dtype == "float32" and not overflows and "mask" not in inputs and find_spec("torch"):
-        yield "PyTorch", pytorch(call, inputs)
+        got = pytorch(call, inputs)
+        right = result.outputs.get("o", np.zeros(()))
+        hides = kind in ("nan", "inf") and (np.isnan(right) & (got.get("o", right) == 0)).any()
+        yield HIDDEN_NAN if hides else "PyTorch", got
 
 
 @dataclass(frozen=True)
@@ -165,7 +174,7 @@ def transposed(inputs: Arrays) -> Arrays:
     return inputs | {"k": k.reshape(k.mT.shape).mT}
 
 
-BUGS = (
+_BUGS = (
     Bug("one element off by 3%", (), writes=one_off, located=found_one),
     Bug("last partial block unwritten", (), writes=tail_unwritten, located=found_gap),
     Bug("only the first entry written", (), writes=first_entry_only, located=found_gap),
@@ -195,6 +204,7 @@ BUGS = (
     Bug("other form", ("gelu-form",), ("gelu-bwd",)),
     Bug("other base", ("log-base",), ("lse",)),
 )
+BUGS = {bug.name: bug for bug in _BUGS}
 
 
 class Counts:
@@ -204,6 +214,12 @@ class Counts:
         self.honest: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.faults: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.amiss = 0
+
+    def add(self, other: "Counts") -> None:
+        self.amiss += other.amiss
+        for mine, others in ((self.honest, other.honest), (self.faults, other.faults)):
+            for name, row in others.items():
+                mine[name].update(row)
 
     def complain(self, title: str, call: Call, origin: str, report: Report) -> None:
         self.amiss += 1
@@ -215,9 +231,12 @@ class Counts:
         for maker, got in honest(call, inputs, kind, only):
             got = {name: x for name, x in got.items() if x is not None}
             report = verify(call, inputs, got, explain=False)
-            self.honest[maker].update(results=1, alarms=int(not report.ok))
-            if not report.ok:
-                self.complain(f"false alarm on {maker}", call, origin, report)
+            if maker == HIDDEN_NAN:
+                self.faults[maker].update(planted=1, caught=int(not report.ok))
+            else:
+                self.honest[maker].update(results=1, alarms=int(not report.ok))
+            if report.ok == (maker == HIDDEN_NAN):
+                self.complain(f"misjudged {maker}", call, origin, report)
 
     def try_bug(self, bug: Bug, call: Call, inputs: Arrays, origin: str) -> None:
         """A bug counts wherever it changes the result by more than 1e-5 of its norm."""
@@ -248,6 +267,34 @@ def table(title: str, rows: Mapping[str, Counter[str]], columns: Mapping[str, st
         click.echo(f"| {name} | {' | '.join(f'{row[key]:,}' for key in columns)} |")
 
 
+def honest_case(name: str, kind: str, number: int, seed: int, makers: str) -> Counts:
+    """Every other case is in a 16-bit type."""
+    counts, random = Counts(), Random(origin := f"{seed} {name} {kind} {number}")
+    most_terms = MOST_TERMS * (LIBRARY_FACTOR if makers == "libraries" else 1)
+    call = random_call(ops.find(name), random, (DTYPES[0], *DTYPES)[number % 4], 1, most_terms)
+    counts.try_honest(call, generate(call, kind, random.getrandbits(32)), kind, origin, makers)
+    return counts
+
+
+def faulty_case(name: str, fault: str, number: int, seed: int) -> Counts:
+    counts, random, bug = Counts(), Random(origin := f"{seed} {name} {fault} {number}"), BUGS[fault]
+    call = random_call(ops.find(name), random, "float32", 8, MOST_TERMS)
+    kind = bug.values or random.choice(["uniform", "normal"])
+    counts.try_bug(bug, call, generate(call, kind, random.getrandbits(32)), origin)
+    return counts
+
+
+def file_case(path: str, entry: int, makers: str, faulty: bool) -> Counts:
+    """One batch entry of a file."""
+    counts, origin = Counts(), f"{path} {entry}"
+    with tensors.open_input(ops.find("flash-attn"), path, {}) as given:
+        call, inputs = given.call.with_batch(1), given.read(range(entry, entry + 1))
+    counts.try_honest(call, inputs, "", origin, makers)
+    for bug in (x for x in BUGS.values() if faulty and "flash-attn" in x.ops):
+        counts.try_bug(bug, call, inputs, origin)
+    return counts
+
+
 @click.command(help=__doc__)
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False))
 @click.option("--honest", "rounds", default=4, help="Cases for each operation and kind of values.")
@@ -255,33 +302,30 @@ def table(title: str, rows: Mapping[str, Counter[str]], columns: Mapping[str, st
 @click.option("--makers", type=click.Choice(["all", "numpy", "libraries"]), default="all")
 @click.option("--op", "names", multiple=True, type=click.Choice(tuple(ops.OPERATIONS)))
 @click.option("--seed", default=0)
+@click.option("--jobs", type=click.IntRange(1), default=1, help="Processes to use.")
 def main(
-    files: tuple[str, ...], rounds: int, faulty: int, makers: str, names: tuple[str, ...], seed: int
+    files: tuple[str, ...],
+    rounds: int,
+    faulty: int,
+    makers: str,
+    names: tuple[str, ...],
+    seed: int,
+    jobs: int,
 ) -> None:
-    counts = Counts()
-    for op in map(ops.find, names or ops.OPERATIONS):
-        for kind, number in product(KINDS, range(rounds)):
-            random = Random(origin := f"{seed} {op.name} {kind} {number}")
-            call = random_call(op, random, (DTYPES[0], *DTYPES)[number % 4], least=1)
-            counts.try_honest(
-                call, generate(call, kind, random.getrandbits(32)), kind, origin, makers
-            )
-        for bug, number in product((x for x in BUGS if op.name in x.ops), range(faulty)):
-            random = Random(origin := f"{seed} {op.name} {bug.name} {number}")
-            call, kind = (
-                random_call(op, random, "float32", least=8),
-                random.choice(["uniform", "normal"]),
-            )
-            counts.try_bug(
-                bug, call, generate(call, bug.values or kind, random.getrandbits(32)), origin
-            )
+    trials: list[Callable[[], Counts]] = []
     for path in files:
         with tensors.open_input(ops.find("flash-attn"), path, {}) as given:
-            for entry in range(given.call.batch or 1):
-                call, inputs = given.call.with_batch(1), given.read(range(entry, entry + 1))
-                counts.try_honest(call, inputs, "", f"{path} {entry}", makers)
-                for bug in (x for x in BUGS if faulty and "flash-attn" in x.ops):
-                    counts.try_bug(bug, call, inputs, f"{path} {entry}")
+            entries = range(given.call.batch or 1)
+        trials += [partial(file_case, path, entry, makers, faulty > 0) for entry in entries]
+    for number, name, kind in product(range(rounds), names or ops.OPERATIONS, KINDS):
+        trials.append(partial(honest_case, name, kind, number, seed, makers))
+    for number, name, bug in product(range(faulty), names or ops.OPERATIONS, BUGS.values()):
+        trials += [partial(faulty_case, name, bug.name, number, seed)] * (name in bug.ops)
+    counts = Counts()
+    with get_context("spawn").Pool(jobs) as pool, common.progress("trials", "cases") as progress:
+        for done, found in enumerate(pool.imap(operator.call, trials), 1):
+            counts.add(found)
+            progress(done, len(trials))
     table("honest results", counts.honest, {"results": "judged", "alarms": "false alarms"})
     columns = {
         "planted": "planted",
@@ -289,7 +333,9 @@ def main(
         "named": "named or located",
         "misnamed": "misnamed",
     }
-    table("fault", counts.faults, columns)
+    table(
+        "fault", {x: counts.faults[x] for x in (*BUGS, HIDDEN_NAN) if x in counts.faults}, columns
+    )
     raise SystemExit(bool(counts.amiss))
 
 

@@ -9,6 +9,7 @@ import click
 
 from cudaops_cli.commands import common, judging
 from cudaops_cli.errors import InputError
+from cudaops_cli.judge.report import STAMP
 from cudaops_cli.judge.rule import Rule
 from cudaops_cli.ops.declaration import Operation, Options
 
@@ -95,7 +96,7 @@ def command(
     if as_json:
         report = None if result.report is None else result.report.as_json()
         summary = {"sizes": small.sizes, "runs": shrinker.runs, "status": result.status}
-        common.print_json(summary | {"message": result.message, "report": report})
+        common.print_json(STAMP | summary | {"message": result.message, "report": report})
         return
     lines = [f"{whole} -> {small} in {shrinker.runs} runs: {result.status}", result.explanation]
     lines.append(f"reproduce: {shlex.join(arguments)}")

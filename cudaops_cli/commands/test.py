@@ -11,6 +11,7 @@ import click
 
 from cudaops_cli.commands import common, judging
 from cudaops_cli.errors import InputError
+from cudaops_cli.judge.report import STAMP
 from cudaops_cli.judge.rule import Rule
 from cudaops_cli.ops.declaration import Operation, Options
 
@@ -166,5 +167,5 @@ def _audit(cases: Sequence["Case"], runner: "Runner", as_json: bool) -> bool:
     click.echo("\n".join(lines), err=as_json)
     if as_json:
         faults = [entry.as_json() for entry in entries]
-        common.print_json({"ok": not missed, "missed": len(missed), "faults": faults})
+        common.print_json({**STAMP, "ok": not missed, "missed": len(missed), "faults": faults})
     return not missed

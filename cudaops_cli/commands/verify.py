@@ -45,7 +45,10 @@ def command(
     rule = Rule(**limits)
     judging.one_standard_input(source, result)
     picture = None if plot is None else Plot(plot, inputs=(source, result))
-    with tensors.open_input(op, source, options) as given:
+    with (
+        tensors.open_input(op, source, options) as given,
+        common.progress("verify", "parts") as progress,
+    ):
         try:
             with tensors.open_result(given.call, result) as got:
                 report = verify(
@@ -56,6 +59,7 @@ def command(
                     backend=backend,
                     device=device,
                     plot=picture,
+                    progress=progress,
                 )
         except tensors.WrongResultError as error:
             report = Report.failed(str(error))

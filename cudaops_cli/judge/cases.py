@@ -17,7 +17,7 @@ from cudaops_cli.files.faults import explained
 from cudaops_cli.ops.declaration import Operation, Options
 
 SUFFIX = ".case.toml"
-VERSION = 1
+VERSION = 1  # Rises with any new key or meaning. Every earlier version stays readable.
 DEFAULT_OP = "flash-attn"
 
 _ANSWER = ".out"
@@ -67,7 +67,9 @@ def write(case: Case, folder: Path) -> None:
     fields = {"version": VERSION, "op": case.op.name, "about": case.about, "input": case.input.name}
     fields["answer"] = case.answer and case.answer.name
     # JSON spells strings, numbers, booleans and lists as TOML does.
-    lines = [f"{key} = {json.dumps(value)}" for key, value in fields.items() if value]
+    lines = [
+        f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items() if value
+    ]
     resolved = case.op.resolve(case.options)
     if given := [x for x in case.op.options if resolved[x.name] != x.default]:
         lines += [
@@ -83,14 +85,19 @@ def read(path: Path, name: str) -> Case:
     with explained(f"read {path}"):
         if path.stat().st_size > _LARGEST_FILE:
             raise InputError(f"{path} is too large for a case file, which is a few lines of TOML")
-        content = path.read_bytes()
+        try:
+            text = path.read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     try:
-        return _parse(tomllib.loads(content.decode("utf-8-sig")), path, name)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        return _parse(tomllib.loads(text), path, name)
     except tomllib.TOMLDecodeError as error:
+        # Escapes show what looks right and is not, such as a no-break space or a curly quote.
+        place = re.search(r"at line ([0-9]+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
         raise InputError(
-            f'{path} is not TOML: {error}. Each line is KEY = VALUE, as in op = "{DEFAULT_OP}"'
+            f"{path} is not TOML: {error}: {line[:100]!a}. "
+            f'Each line is KEY = VALUE, as in op = "{DEFAULT_OP}"'
         ) from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -99,9 +106,11 @@ def read(path: Path, name: str) -> Case:
 def _parse(fields: Mapping[str, Any], path: Path, name: str) -> Case:
     if "version" not in fields:
         raise InputError(f"it must start with the line version = {VERSION}")
-    if str(fields["version"]) != str(VERSION):
+    if not (version := str(fields["version"])).isdecimal() or not int(version):
+        raise InputError(f"version cannot be {fields['version']!r}; write version = {VERSION}")
+    if int(version) > VERSION:
         raise InputError(
-            f"its version is {fields['version']!r}, and this cudaops reads version {VERSION}"
+            f"its version is {version}, and this cudaops reads up to {VERSION}; upgrade cudaops"
         )
     for key in fields.keys() - _KEYS:
         raise InputError(

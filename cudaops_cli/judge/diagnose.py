@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cudaops_cli.judge import faults, where
-from cudaops_cli.judge.blocks import Block, Stored, in_parallel, read, spans
+from cudaops_cli.judge.blocks import Block, Flags, Stored, in_parallel, read, spans
 from cudaops_cli.judge.bounds import Expectations
 from cudaops_cli.judge.compare import Comparison, Tally, compare
 from cudaops_cli.judge.faults.base import Fault, Site
@@ -35,13 +35,16 @@ def diagnose(trial: Trial, got: Stored, tally: Tally) -> Finding:
             return replace(finding, where=places, causes=(_WRONG_ANSWER,))
         cause = inquiry.cause()
         gap = where.unwritten(got, tally)
-        # A cause can explain zeros or NaN, but so can a launch that failed.
-        if gap and (not cause or all(flags.all() for flags in gap.slabs.values())):
-            places = (gap.describe(axes),)
-            rest = replace(inquiry, gap=gap)
-            if not cause and rest.sample():
+        if gap and not cause:
+            finding = replace(finding, gap=gap.describe(axes))
+            places, rest = (finding.gap,), replace(inquiry, gap=gap)
+            if rest.sample():
                 places += ("other elements are wrong too",)
                 cause = rest.cause()
+        elif gap and gap.fill == 0 and gap.is_everything:
+            # A cause can explain zeros, but so can a launch that failed.
+            finding = replace(finding, gap="everywhere: all 0, so perhaps never written")
+            places = (finding.gap,)
     return replace(finding, where=places, causes=(cause,) if cause else ())
 
 
@@ -116,5 +119,10 @@ def _explains(seen: Comparison, planted: Comparison) -> bool:
     failed = failed & (planted.allowed != np.inf)
     if (failed & (seen.error == 0)).any():  # It gives the misplaced NaN or infinities.
         return True
-    before, after = (np.linalg.norm(x.error[failed]) for x in (seen, planted))
-    return bool(failed.any() and after <= _EXPLAINED * before)
+
+    def left(share: float, among: Flags) -> bool:
+        before, after = (np.linalg.norm(x.error[among]) for x in (seen, planted))
+        return bool(after <= share * before)
+
+    # Nor may it predict errors in the other elements that are not there.
+    return bool(failed.any()) and left(_EXPLAINED, failed) and left(1, planted.allowed != np.inf)

@@ -15,7 +15,8 @@ from cudaops_cli.judge.blocks import Block, Floats, spans
 from cudaops_cli.ops.tensors import Shape, Tensor, dense_strides, show
 
 _CELLS = (512, 256)
-_RANGE = 1e3  # Colours run from the bound over this to the bound times this.
+# Colours are powers of ten of the bound: from the first, through white at 0, up to the worst error.
+_LOWEST, _HIGHEST = -3, 12
 _FORMATS = ("png", "svg", "pdf")
 
 
@@ -57,16 +58,18 @@ class Plot:
 
     def draw(self, maps: Collection[ErrorMap], title: str) -> None:
         """Write the maps side by side."""
-        from matplotlib.colors import LogNorm
+        from matplotlib.colors import TwoSlopeNorm
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(2 + 4.5 * len(maps), 6), layout="constrained")
         panels = figure.subplots(1, len(maps), squeeze=False)[0]
-        for panel, errors in zip(panels, maps, strict=True):
+        powers = [np.log10(x.cells.clip(10.0**_LOWEST)) for x in maps]
+        top = int(min(np.ceil(max(x.max(initial=1, where=x < np.inf) for x in powers)), _HIGHEST))
+        for panel, errors, cells in zip(panels, maps, powers, strict=True):
             rows, columns = errors.size
             image = panel.imshow(
-                errors.cells.clip(1 / _RANGE, _RANGE),
-                norm=LogNorm(1 / _RANGE, _RANGE),
+                cells.clip(max=top),
+                norm=TwoSlopeNorm(0, _LOWEST, top),
                 cmap="RdBu_r",
                 aspect="auto",
                 interpolation="nearest",
@@ -74,7 +77,9 @@ class Plot:
             )
             panel.set_title(f"{errors.name} {show(errors.shape)}")
             panel.set(xlabel=errors.axes[-1], ylabel=", then ".join(errors.axes[:-1]))
-        figure.colorbar(image, ax=panels, label="error / bound (red fails)")
+        bar = figure.colorbar(image, ax=panels, label="error / bound (red fails)")
+        ticks = range(_LOWEST, top + 1)
+        bar.set_ticks(ticks, labels=[f"$10^{{{power}}}$" for power in ticks])
         figure.suptitle(title)
         content = io.BytesIO()
         figure.savefig(content, format=self._format, dpi=120)

@@ -4,6 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cudaops_cli.version import __version__
+
+# Opens every JSON report. `format` rises only if a field is removed or changes its meaning.
+STAMP = {"format": 1, "version": __version__}
+
 
 class Element(NamedTuple):
     """One compared element."""
@@ -40,6 +45,7 @@ class Finding:
     objections: tuple[str, ...] = ()  # What fails other than single elements.
     where: tuple[str, ...] = ()
     causes: tuple[Cause, ...] = ()
+    gap: str = ""  # The item of `where` that tells of elements that were never written.
 
     @property
     def ok(self) -> bool:
@@ -112,11 +118,13 @@ class Report:
     def summary(self) -> str:
         """The most telling line of a failure."""
         finding = next(x for x in self.findings if not x.ok)
-        return finding.causes[0].text if finding.causes else finding.headline()
+        known = filter(None, [finding.gap, *(cause.text for cause in finding.causes)])
+        return "; ".join(known) or finding.headline()
 
     def as_json(self) -> dict[str, Any]:
         """The report as `--json` prints it."""
         return {
+            **STAMP,
             "ok": self.ok,
             "rule": self.rule,
             "mismatches": sum(finding.mismatches for finding in self.findings),

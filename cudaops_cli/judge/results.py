@@ -8,9 +8,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from cudaops_cli.judge.cases import Case
+from cudaops_cli.judge.report import STAMP
 from cudaops_cli.judge.runner import Result
-
-JSON_VERSION = 1
 
 Reproduce = Callable[[Case], str]  # Gives the command that runs one case again.
 
@@ -79,7 +78,7 @@ def as_json(results: Sequence[Result], reproduce: Reproduce) -> dict[str, Any]:
         }
         for result in results
     ]
-    return {"version": JSON_VERSION, "ok": not totals["failed"], **totals, "cases": cases}
+    return {**STAMP, "ok": not totals["failed"], **totals, "cases": cases}
 
 
 def as_junit(results: Sequence[Result], title: str, reproduce: Reproduce) -> bytes:
@@ -103,6 +102,9 @@ def as_junit(results: Sequence[Result], title: str, reproduce: Reproduce) -> byt
         skipped=totals["skipped"],
         time=f"{sum(result.seconds for result in results):.3f}",
     )
+    properties = add(suite, "properties")
+    for key, value in STAMP.items():
+        add(properties, "property", name=f"cudaops.{key}", value=value)
     for result in results:
         case = result.case
         test = add(

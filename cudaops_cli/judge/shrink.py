@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import IO
 
+import numpy as np
+
 from cudaops_cli import ops, reference
 from cudaops_cli.arrays import Array, rounded, spec_of
 from cudaops_cli.errors import InputError
@@ -42,12 +44,10 @@ class Sample:
             return None
         arrays = {}
         for key, array in self.arrays.items():
-            pairs = list(zip(array.shape, shapes[key], strict=True))
-            if any(new > old for old, new in pairs):  # A smaller window gives a larger dy.
-                return None
-            arrays[key] = array[
-                *(slice(-new, None) if from_end else slice(new) for _, new in pairs)
-            ]
+            # The indices wrap around, since a smaller filter gives a larger dy.
+            pairs = zip(array.shape, shapes[key], strict=True)
+            kept = ((np.arange(new) - new * from_end) % old for old, new in pairs)
+            arrays[key] = array[np.ix_(*kept)]
         return Sample(smaller, arrays | _saved(smaller, arrays), sizes)
 
     def __str__(self) -> str:

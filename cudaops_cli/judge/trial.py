@@ -1,6 +1,6 @@
 """One result held against what an oracle expects, piece by piece."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,8 @@ from cudaops_cli.judge.compare import Comparison, Summary, Tally, compare, summa
 from cudaops_cli.judge.pieces import Piece
 from cudaops_cli.judge.plot import ErrorMap
 from cudaops_cli.judge.rule import Rule
+
+Progress = Callable[[int, int], object]  # Takes the number of pieces done, and their total.
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,9 @@ class Trial:
         found = in_parallel(partial(self.compare, got=got), self.pieces())
         return all(comparison.ok for piece in found for comparison in piece.values())
 
-    def tallies(self, got: Tensors, maps: Mapping[str, ErrorMap]) -> dict[str, Tally]:
+    def tallies(
+        self, got: Tensors, maps: Mapping[str, ErrorMap], progress: Progress | None = None
+    ) -> dict[str, Tally]:
         """Compare everything, and draw the errors of the tensors that have a map."""
         shapes = {name: self.oracle.call.outputs[name].shape for name in self.names}
 
@@ -82,7 +86,10 @@ class Trial:
             return {name: summarize(x, piece.writes[name], shapes[name]) for name, x in compared}
 
         tallies = {name: Tally(name, shape) for name, shape in shapes.items()}
-        for found in in_parallel(summaries, self.pieces()):
+        pieces = list(self.pieces())
+        for done, found in enumerate(in_parallel(summaries, pieces), 1):
             for name, summary in found.items():
                 tallies[name].add(summary)
+            if progress:
+                progress(done, len(pieces))
         return tallies

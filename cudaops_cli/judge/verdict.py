@@ -9,9 +9,12 @@ from cudaops_cli.judge.diagnose import diagnose
 from cudaops_cli.judge.plot import ErrorMap, Plot
 from cudaops_cli.judge.report import Report
 from cudaops_cli.judge.rule import DERIVED, Rule
-from cudaops_cli.judge.trial import Trial
+from cudaops_cli.judge.trial import Progress, Trial
 from cudaops_cli.ops.declaration import Call
 from cudaops_cli.ops.tensors import show
+
+# On hard inputs a wider bound admits anything, so only a result this near gets the hint to use it.
+_NEAR = 0.1
 
 
 def verify(
@@ -25,6 +28,7 @@ def verify(
     device: int | None = None,
     explain: bool = True,
     plot: Plot | None = None,
+    progress: Progress | None = None,
 ) -> Report:
     """Judge the tensors in `got`, against `answer` if there is one and else against float64.
 
@@ -44,14 +48,16 @@ def verify(
     oracle = Oracle.of(call, inputs, rule, backend, device, answered=answer is not None)
     trial = Trial(oracle, tuple(names), answer, rule)
     maps = {name: ErrorMap(call.op.tensor(name), got[name].shape) for name in names if plot}
-    tallies = trial.tallies(got, maps).values()
+    tallies = trial.tallies(got, maps, progress).values()
     findings = [
         x.finding() if x.ok or not explain else diagnose(trial, got[x.name], x) for x in tallies
     ]
     if plot:
         plot.draw(maps.values(), f"{call.op.name}: error as a share of {rule}")
     unexplained = explain and not all(x.ok or x.causes for x in findings)
-    return Report(str(rule), tuple(findings), _wider_precision(trial, got) if unexplained else ())
+    near = all(x.error < _NEAR and not x.gap for x in findings)
+    notes = _wider_precision(trial, got) if unexplained and near else ()
+    return Report(str(rule), tuple(findings), notes)
 
 
 def _wider_precision(trial: Trial, got: Tensors) -> tuple[str, ...]:

@@ -17,9 +17,8 @@ _SMALLEST_TILE = 4
 
 def describe(reach: Sequence[Flags], axes: Sequence[str]) -> str:
     """Say which indices of each axis are set, such as "only rows 896-999 of each batch"."""
-    parts = [
-        _indices(flags, axis) for flags, axis in zip(reach, axes, strict=True) if not flags.all()
-    ]
+    limited = [(flags, axis) for flags, axis in zip(reach, axes, strict=True) if not flags.all()]
+    parts = [_indices(flags, axis, alone=len(limited) == 1) for flags, axis in limited]
     if not parts:
         return "everywhere"
     text = "only " + ", ".join(text for text, _ in parts)
@@ -28,14 +27,14 @@ def describe(reach: Sequence[Flags], axes: Sequence[str]) -> str:
     return text + (": the last partial tile" if any(partial for _, partial in parts) else "")
 
 
-def _indices(flags: Flags, axis: str) -> tuple[str, bool]:
+def _indices(flags: Flags, axis: str, alone: bool) -> tuple[str, bool]:
     """The set indices of one axis, and whether they are what whole tiles leave over."""
     many = "batches" if axis == "batch" else f"{axis} indices" if " " in axis else f"{axis}s"
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
     starts, stops = edges[::2], edges[1::2]
     first, count = int(starts[0]), int(np.count_nonzero(flags))
     to_the_end = first + count == len(flags)
-    if to_the_end and first == 1 and axis in ("batch", "head"):
+    if to_the_end and first == 1 and (alone or count > 1) and axis in ("batch", "head"):
         return f"{many} after the first", False
     if len(starts) <= _LISTED:
         runs = (f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in zip(starts, stops, strict=True))
@@ -59,6 +58,13 @@ class Unwritten:
     slabs: dict[int, Flags]  # Within the box, these indices of these axes.
     tail: int | None = None  # Or else everything from this element on.
 
+    @property
+    def is_everything(self) -> bool:
+        """Whether it is the whole tensor."""
+        if self.tail is not None:
+            return self.tail == 0
+        return all(flags.all() for flags in self.box) and any(x.all() for x in self.slabs.values())
+
     def covers(self, block: Block) -> Flags:
         """Which elements of a block belong to it."""
         whole = spans(block, self.shape)
@@ -72,7 +78,9 @@ class Unwritten:
         return _inside(self.box, whole) & reduce(np.logical_or, slabs)
 
     def describe(self, axes: Sequence[str]) -> str:
-        if self.tail is not None:
+        if self.is_everything:
+            place = "everywhere"
+        elif self.tail is not None:
             count = prod(self.shape) - self.tail
             place = f"the last {count:,} elements" if count > 1 else "the last element"
         else:
@@ -126,4 +134,5 @@ def _filled_with(fill: float, got: Stored, tally: Tally) -> Unwritten | None:
     enough = min(tally.mismatches, 2 * _LISTED) if fill == 0 or np.isnan(fill) else 2 * _LISTED
     if max(in_slabs, in_tail) < enough:
         return None
-    return Unwritten(fill, shape, box, slabs, tail if in_tail > in_slabs else None)
+    flat = in_tail > in_slabs or (in_tail == in_slabs and len(slabs) > 1)
+    return Unwritten(fill, shape, box, slabs, tail if flat else None)

@@ -68,12 +68,8 @@ class Oracle:
             return attention.forward(piece, self.arithmetic, self.device)
         return _ON_CPU[type(piece.problem)](piece, self.arithmetic)
 
-    def expect(self, piece: Piece[Any]) -> Expectations:
-        """What the piece should give, in the shapes of the blocks that it writes."""
-        return self.finish(piece, self.solve(piece))
-
     def finish(self, piece: Piece[Any], found: Expectations) -> Expectations:
-        """Take what `solve` gives to what `expect` gives."""
+        """Allow for the last rounding, and give each tensor the shape of the piece's block."""
         results = {}
         for name in piece.writes.keys() & found.keys():
             block, spec = piece.writes[name], self.call.outputs[name]

@@ -15,23 +15,27 @@ if TYPE_CHECKING:
     from cudaops_cli.gpu.device import Device
 
 
+def measured(operands: Operands, device: "Device | None") -> Moments:
+    """The forward pass's answer, and the sums that its bound is made of."""
+
+    def measure(v: Floats) -> Moments:
+        return moments.on_gpu(operands, v, device) if device else moments.on_cpu(operands, v)
+
+    if (finite := np.isfinite(operands.v)).all():
+        return measure(operands.v)
+    # Only a row that gives weight to such a value has to show it.
+    found = measure(np.where(finite, operands.v, 0))
+    found.value[measure(1.0 - finite).value > 0] = np.nan
+    return found
+
+
 def forward(
     piece: Piece[Any], arithmetic: Arithmetic, device: "Device | None"
 ) -> dict[str, Expected]:
     """o and lse."""
     operands = Operands(piece, arithmetic)
-
-    def measure(v: Floats) -> Moments:
-        return moments.on_gpu(operands, v, device) if device else moments.on_cpu(operands, v)
-
-    v, tainted = operands.v, operands.tainted()
-    if tainted.any() and not (finite := np.isfinite(v)).all():
-        # Only a row that gives weight to such a value has to show it.
-        found = measure(np.where(finite, v, 0))
-        found.value[measure(1.0 - finite).value > 0] = np.nan
-    else:
-        found = measure(v)
-    o = _output(operands, found, _floor(arithmetic, v))
+    found, tainted = measured(operands, device), operands.tainted()
+    o = _output(operands, found, _floor(arithmetic, operands.v))
     return {
         "o": o._replace(tainted=tainted),
         "lse": _lse(operands, found)._replace(tainted=tainted),

@@ -31,7 +31,11 @@ def fitted(site: Site, name: str, seen: Comparison) -> Iterator[Fault]:
     if hasattr(site.piece.forward, "scale"):
         yield _score_scale(site, name, seen.got, weights)
     if name == "o":
-        yield _dropped_key(site, seen)
+        yield _dropped_key(_key_behind(site, seen))
+    if name in ("dk", "dv"):
+        # A key that is left out gets no gradient.
+        idle = ((seen.got == 0) & (seen.want != 0)).reshape(-1, *seen.got.shape[-2:])
+        yield _dropped_key(int(idle.sum(axis=(0, 2)).argmax()))
 
 
 def _slope(y: Floats, x: Floats, weights: Floats) -> float:
@@ -61,12 +65,15 @@ def _score_scale(site: Site, name: str, got: Floats, weights: Floats) -> Fault:
     return Fault("wrong-scale", text, base.with_scale(lambda _: scale))
 
 
-def _dropped_key(site: Site, seen: Comparison) -> Fault:
+def _key_behind(site: Site, seen: Comparison) -> int:
     """Without key j a row moves straight away from v[j], so the worst row points at j."""
     o = site.right["o"].value
     error = seen.error.reshape(o.shape)
     batch, kv_head, *_ = row = np.unravel_index(np.vecdot(error, error).argmax(), o.shape[:-1])
     away = o[row] - Operands(site.piece, site.oracle.arithmetic).v[batch, kv_head, 0]
-    key = int(np.nan_to_num(away @ error[row] / np.linalg.norm(away, axis=-1)).argmax())
+    return int(np.nan_to_num(away @ error[row] / np.linalg.norm(away, axis=-1)).argmax())
+
+
+def _dropped_key(key: int) -> Fault:
     plant = base.on_piece(partial(without_keys, slice(key, key + 1)))
     return Fault("dropped-key", f"key {key} is left out", plant)

@@ -1,0 +1,180 @@
+"""What the error bound lets through, and what it does not."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import cudaops_cli as ops
+from cudaops_cli import reference
+from cudaops_cli.arrays import rounded
+from cudaops_cli.judge import blocks
+from cudaops_cli.judge.bounds import Oracle
+from cudaops_cli.judge.pieces import Budget
+from cudaops_cli.ops import find, sizes
+from cudaops_cli.reference.values import generate
+from scripts.judge_programs import ORDERS, Program
+
+LONG = "B=1,Nq=8,Nk=32768,d=8"
+
+
+def seeded(op, shape, kind="uniform", dtype="float32", **options):
+    call = sizes.from_shape(find(op), shape, options, dtype)
+    return call, generate(call, kind)
+
+
+def verify(call, inputs, got, **rule):
+    return ops.verify(call.op.name, inputs, got, backend="cpu", **call.options, **rule)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("op", "shape", "kind"),
+    [
+        ("flash-attn", LONG, "uniform"),
+        ("flash-attn", LONG, "positive"),
+        ("conv-bwd", "16,56,56,1,2,3", "positive"),
+        ("softmax", "1,2,50257", "positive"),
+    ],
+)
+def test_long_sums_pass_in_any_order(op, shape, kind, order):
+    call, inputs = seeded(op, shape, kind)
+    assert verify(call, inputs, Program(call, order, fast_exp=True)(inputs)).ok
+
+
+@pytest.mark.parametrize(("kind", "keys"), [("uniform", 32768), ("positive", 8192)])
+def test_small_faults_fail_even_in_long_sums(kind, keys):
+    call, inputs = seeded("flash-attn", f"B=1,Nq=8,Nk={keys},d=8", kind)
+    o = Program(call)(inputs)["o"]
+    one_off = o.copy()
+    one_off[0, 3, 5] += 0.01 * o.std() + 0.01 * abs(o.mean())
+    assert not verify(call, inputs, one_off).ok
+    assert not verify(call, inputs, o * 1.001).ok
+    assert not verify(call, inputs, np.zeros_like(o)).ok
+    assert not verify(call, inputs, Program(call, bug="dropped key")(inputs)["o"]).ok
+
+
+def test_the_bound_grows_as_the_root_of_the_length():
+    def allowed(images):
+        call, inputs = seeded("conv-bwd", f"{images},32,32,1,1,1", "positive")
+        dw = Program(call)(inputs)["dw"]
+        worst = verify(call, inputs, {"dw": dw}).findings[0].worst
+        return worst.allowed / worst.want
+
+    assert allowed(256) / allowed(16) == pytest.approx(4, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("deviations", "signs", "objection"), [(1.2, [1], "lean one way"), (4, [1, -1], "norm")]
+)
+def test_errors_that_pass_one_by_one_fail_together_in_their_entry(deviations, signs, objection):
+    call, inputs = seeded("conv-fwd", "3,16,16,512,32,1", "positive")
+    oracle = Oracle.of(call, inputs)
+    (piece,) = oracle.pieces()
+    y, noise, drift, *_ = oracle.solve(piece)["y"]
+    y[1] += (drift + deviations * noise)[1] * np.resize(signs, y[1].shape)
+    (finding,) = verify(call, inputs, y.astype(np.float32)).findings
+    assert finding.mismatches == 0
+    assert objection in finding.headline()
+    assert finding.where == ("only batch 1",)
+
+
+@pytest.mark.parametrize("kind", ["tiny", "huge", "unbalanced"])
+def test_the_bound_follows_the_size_of_the_data(kind):
+    call, inputs = seeded("flash-attn", "1,40,16", kind)
+    o = Program(call)(inputs)["o"]
+    assert verify(call, inputs, o).ok
+    assert not verify(call, inputs, o * 1.0001).ok
+
+
+@pytest.mark.parametrize("op", ["flash-attn", "flash-attn-bwd", "conv-fwd", "softmax", "gelu-bwd"])
+@pytest.mark.parametrize("precision", ["tf32", "float16", "bfloat16"])
+def test_precision_admits_that_arithmetic_and_no_more(op, precision):
+    call, inputs = seeded(op, "1,9,9,8,4,3" if op == "conv-fwd" else "1,48,16", "normal")
+
+    def narrow(x):
+        if precision == "tf32":
+            return (x.view(np.uint32) & 0xFFFFE000).view(np.float32)
+        return rounded(x, precision)
+
+    got = Program(call)({name: narrow(x) for name, x in inputs.items()})
+    assert verify(call, inputs, got).causes == ("lower-precision",)
+    assert verify(call, inputs, got, precision=precision).ok
+    assert not verify(call, inputs, {n: 1.1 * x for n, x in got.items()}, precision=precision).ok
+
+
+def test_a_tolerance_replaces_the_bound():
+    call, inputs = seeded("flash-attn", "1,40,16")
+    o = Program(call)(inputs)["o"]
+    assert verify(call, inputs, o + 4e-3, atol=5e-3).ok
+    assert not verify(call, inputs, o + 6e-3, atol=5e-3).ok
+    assert verify(call, inputs, o * 1.004 + 1e-7, atol=1e-5, rtol=5e-3).ok
+    assert not verify(call, inputs, o, atol=0).ok
+
+
+@pytest.mark.parametrize("rule", [{"atol": -1}, {"rtol": np.nan}, {"precision": "int8"}])
+def test_a_senseless_rule_is_refused(rule):
+    call, inputs = seeded("softmax", "1,2,3")
+    with pytest.raises(ops.InputError, match=f"{next(iter(rule))} cannot be"):
+        verify(call, inputs, inputs["x"], **rule)
+
+
+def test_a_nan_may_neither_be_hidden_nor_reach_another_batch_entry():
+    call, inputs = seeded("flash-attn", "2,16,8", "nan")
+    o = Program(call)(inputs)["o"]
+    assert verify(call, inputs, o).findings[0].same_nonfinite == 8
+    assert verify(call, inputs, np.nan_to_num(o)).findings[0].mismatches == 8
+    o[1, 0, 0] = np.nan
+    assert verify(call, inputs, o).findings[0].worst.at == (1, 0, 0)
+
+
+def test_pooling_must_be_exact():
+    call, inputs = seeded("maxpool", "1,4,4")
+    assert not verify(call, inputs, Program(call)(inputs)["y"] * np.float32(1 + 2**-21)).ok
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "options"),
+    [
+        ("flash-attn", "B=2,H=4,Hkv=2,Nq=9,Nk=21,d=8", {"causal": True, "window": (4, 0)}),
+        ("flash-attn-bwd", "B=2,H=4,Hkv=2,Nq=9,Nk=21,d=8", {"causal": True}),
+        ("conv-fwd", "3,7,9,2,4,3", {"padding": 1}),
+        ("conv-bwd", "3,7,9,2,4,3", {"stride": 2}),
+        ("maxpool", "3,8,9", {}),
+        ("maxpool-bwd", "3,8,9", {"size": 3, "stride": 2}),
+        ("gelu-bwd", "3,5,41", {}),
+        ("softmax", "3,5,41", {}),
+        ("softmax", "3,5,41", {"axis": 1}),
+        ("lse", "3,41,2", {}),
+    ],
+)
+def test_pieces_give_each_element_of_the_reference_once(op, shape, options):
+    call, inputs = seeded(op, shape, **options)
+    oracle = Oracle.of(call, inputs, backend="cpu")
+    total = {name: np.zeros(spec.shape) for name, spec in call.outputs.items()}
+    pieces = list(oracle.pieces(Budget(elements=32, scores=100)))
+    assert len(pieces) > 2
+    for piece in pieces:
+        for name, expected in oracle.finish(piece, oracle.solve(piece)).items():
+            total[name][piece.writes[name]] += expected.value
+    for name, right in reference.compute(call, inputs).items():
+        np.testing.assert_allclose(total[name], right, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("op", "small", "large"),
+    [("softmax", "2,512,1024", "12,512,1024"), ("flash-attn", "1,1024,4", "1,4096,4")],
+)
+def test_memory_grows_neither_with_the_file_nor_with_the_scores(cli, monkeypatch, op, small, large):
+    monkeypatch.setattr(blocks, "_MOST_THREADS", 1)
+
+    def peak(shape):
+        cli(f"gen {op} in.bin want.bin --shape {shape} --backend cpu")
+        tracemalloc.start()
+        try:
+            cli(f"verify {op} in.bin want.bin --backend cpu")
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(large) < 1.25 * peak(small)

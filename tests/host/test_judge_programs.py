@@ -1,0 +1,282 @@
+"""`test --exec` and `shrink`, on programs that are right, wrong or badly behaved."""
+
+import os
+import select
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import cudaops_cli as ops
+from cudaops_cli.judge import programs
+
+EDGE = Path(__file__).parents[2] / "testcases" / "edge"
+RIGHT = 'cp "$1.out" "$2"'
+
+# Attention with two common faults: it does whole tiles of 128 only, and its maximum starts at 0.
+STUDENT = r"""
+#include <cmath>
+#include <cstdio>
+#include <vector>
+int main(int, char** argv) {
+  FILE *in = fopen(argv[1], "rb"), *out = fopen(argv[2], "wb");
+  int size[3];
+  fread(size, 4, 3, in);
+  const auto [B, N, d] = size;
+  for (int b = 0; b < B; ++b) {
+    std::vector<float> x(3 * N * d), o(N * d), s(N);
+    fread(x.data(), 4, x.size(), in);
+    const float *q = x.data(), *k = q + N * d, *v = k + N * d;
+    for (int i = 0; i < N / 128 * 128; ++i) {
+      float top = 0, sum = 0;
+      for (int j = 0; j < N; ++j) {
+        s[j] = 0;
+        for (int c = 0; c < d; ++c) s[j] += q[i * d + c] * k[j * d + c];
+        top = fmaxf(top, s[j] /= sqrtf(d));
+      }
+      for (int j = 0; j < N; ++j) {
+        sum += s[j] = expf(s[j] - top);
+        for (int c = 0; c < d; ++c) o[i * d + c] += s[j] * v[j * d + c];
+      }
+      for (int c = 0; c < d; ++c) o[i * d + c] /= sum;
+    }
+    fwrite(o.data(), 4, o.size(), out);
+  }
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def student(tmp_path_factory):
+    path = tmp_path_factory.mktemp("student") / "a.out"
+    command = ["g++", "-O1", "-w", "-std=c++17", "-x", "c++", "-", "-o", path]
+    subprocess.run(command, input=STUDENT.encode(), check=True)
+    return f"{shlex.quote(str(path))} {{in}} {{out}}"
+
+
+@pytest.fixture
+def suite(cli):
+    """Three plain pairs of one shape."""
+    Path("cases").mkdir()
+    for seed in (1, 2, 10):
+        cli(f"gen flash-attn cases/t{seed} cases/t{seed}.out --shape 1,4,4 --seed {seed}")
+
+
+def script(text):
+    Path("program").write_text(f"#!/bin/sh\n{text}\n")
+    Path("program").chmod(0o755)
+    return "./program {in} {out}"
+
+
+def only_on_t2(text):
+    return script(f'case "$1" in */t2) {text};; *) {RIGHT};; esac')
+
+
+def column(finished, key):
+    return [case[key] for case in finished.json()["cases"]]
+
+
+@pytest.mark.parametrize("jobs", [1, 3])
+@pytest.mark.parametrize(
+    ("misdeed", "status", "message"),
+    [
+        (f"{RIGHT}; kill -SEGV $$", "crash", "killed by signal 11 (Segmentation fault)"),
+        (f"{RIGHT}; exit 7", "crash", "exit code 7"),
+        ("true", "missing", "it wrote no file at {out}"),
+        ('mkfifo "$2"', "missing", "it wrote no file at {out}"),
+        ('head -c 60 "$1.out" > "$2"', "short", "{out} has 60 bytes"),
+        (': > "$2"', "short", "{out} has 0 bytes"),
+        ('cat "$1.out" "$1.out" > "$2"', "malformed", "{out} has 128 bytes"),
+        ('head -c 64 /dev/zero > "$2"', "mismatch", "everywhere: never written (all 0)"),
+        ('cp cases/t10.out "$2"; touch -t 200001010000 "$2"', "stale", "older than this run"),
+    ],
+)
+def test_each_failure_has_its_name_and_the_run_goes_on(cli, suite, misdeed, status, message, jobs):
+    finished = cli(f"test cases --jobs {jobs} --json --exec", only_on_t2(misdeed), code=1)
+    assert column(finished, "name") == ["t1", "t2", "t10"]
+    assert column(finished, "status") == ["pass", status, "pass"]
+    assert message in column(finished, "message")[1]
+    assert sorted(x.name for x in Path().iterdir()) == ["cases", "program"]
+
+
+def test_the_result_of_an_earlier_case_is_stale(cli, suite):
+    finished = cli("test cases --json --exec", script('cp cases/t1.out "$2"'), code=1)
+    assert column(finished, "message") == ["", *["{out} is the result of t1"] * 2]
+
+
+@pytest.fixture
+def lifeline(workdir):
+    """A pipe that reaches its end only when every process that opened it is gone."""
+    os.mkfifo("lifeline")
+    descriptor = os.open("lifeline", os.O_RDONLY | os.O_NONBLOCK)
+
+    def read():
+        assert select.select([descriptor], [], [], 60)[0], "a process is still running"
+        return os.read(descriptor, 1)
+
+    yield read
+    os.close(descriptor)
+
+
+def test_a_hang_ends_with_its_children_even_if_they_ignore_sigterm(
+    cli, suite, monkeypatch, lifeline
+):
+    monkeypatch.setattr(programs, "_GRACE_SECONDS", 0.1)
+    hang = only_on_t2("trap '' TERM; sleep 100 > lifeline & echo waiting; wait")
+    finished = cli("test cases --timeout 2 --json --exec", hang, code=1)
+    assert column(finished, "status") == ["pass", "timeout", "pass"]
+    assert column(finished, "output")[1] == "waiting\n"
+    assert lifeline() == b""
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_ctrl_c_ends_the_programs_and_leaves_no_files(launch, suite, lifeline, jobs):
+    hang = only_on_t2("exec > lifeline; echo; sleep 100")
+    process = launch(f"test cases --jobs {jobs} --junit report.xml --exec", hang)
+    assert lifeline() == b"\n"
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert lifeline() == b""
+    assert sorted(x.name for x in Path().iterdir()) == ["cases", "lifeline", "program"]
+
+
+def test_a_file_name_stays_one_argument_behind_a_launcher(cli, suite):
+    Path("cases").rename("my $HOME; {out} 'cases'")
+    program = "env NAME=1 " + script(f'[ $# = 2 ] && [ "$NAME" = 1 ] && {RIGHT}')
+    assert "3 passed" in cli("test", "my $HOME; {out} 'cases'", "--exec", program).out
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        ("./absent {in} {out}", "there is no program ./absent"),
+        ("program {in} {out}", "write ./program"),
+        ("cases/t1 {in} {out}", "chmod +x"),
+        ("./program {in}", "lacks {out}"),
+        ("./program < {in} > {out}", "uses no shell"),
+        ("A=1 ./program {in} {out}", "put env in front"),
+        ("./program '{in} {out}", "no closing quotation"),
+        ("./program {out} {in}", "in the right order?"),
+    ],
+)
+def test_a_wrong_command_is_bad_usage(cli, suite, program, message):
+    script('echo > "$2"')
+    assert message in cli("test cases --exec", program, code=2).err
+
+
+def test_the_line_that_reproduces_a_failure_does(cli, suite):
+    finished = cli("test cases --atol 1e-3 --timeout 50 --exec", only_on_t2("exit 1"), code=1)
+    (line,) = (x for x in finished.out.splitlines() if x.startswith("  reproduce: cudaops "))
+    words = shlex.split(line)[2:]
+    assert {"--atol", "--timeout"} < set(words)
+    again = cli("", *words, code=1).out
+    assert line in again
+    assert "0 passed, 1 failed, 0 skipped" in again
+
+
+def test_junit_keeps_any_output_as_text(cli, suite):
+    noise = r"printf '<b>]]>&\033[2J\000\377'; yes | head -c 100000; echo last"
+    program = script(
+        f'{noise}; case "$1" in */t1) {RIGHT};; */t2) exit 1;; *) cp "$1.out" "$2"; '
+        'printf 1234 | dd of="$2" conv=notrunc;; esac'
+    )
+    assert "\x1b" not in cli("test cases --junit report.xml --exec", program, code=1).out
+    (report,) = ElementTree.parse("report.xml").getroot()
+    assert [report.get(x) for x in ("tests", "failures", "errors", "skipped")] == list("3110")
+    assert {x.get("name"): x.get("value") for x in report.find("properties")} == {
+        "cudaops.format": "1",
+        "cudaops.version": ops.__version__,
+    }
+    passed, crashed, wrong = report.findall("testcase")
+    assert (crashed.find("error").get("type"), wrong.get("name")) == ("crash", "t10")
+    assert "reproduce: cudaops test cases" in wrong.find("failure").text
+    printed = passed.find("system-out").text
+    assert printed.startswith(r"<b>]]>&\x1b[2J\x00\xff")
+    assert printed.endswith("last\n")
+    assert "bytes left out" in printed
+
+
+def test_json_keeps_the_fields_of_format_1(cli, suite):
+    report = cli("test cases --json --exec", only_on_t2("exit 1"), code=1).json()
+    totals = {"format": 1, "ok": False, "passed": 2, "failed": 1, "skipped": 0}
+    assert report.items() >= totals.items()
+    passed, crashed, _ = report["cases"]
+    assert passed.keys() >= {"name", "op", "flags", "message", "seconds", "output", "reproduce"}
+    assert (passed["report"]["ok"], crashed["report"]) == (True, None)
+
+
+def test_cases_are_skipped_unless_the_program_can_be_told_about_them(cli):
+    script('echo "$@" >> calls')
+    test = "test", EDGE, "--only", "*-d1", "--only", "*attn-causal", "--only", "lse-empty", "--json"
+
+    def statuses(program):
+        return column(cli(*test, "--exec", program, code=1), "status")
+
+    assert statuses("./program {out}") == ["skipped", "missing", "skipped"]
+    assert statuses("./program {out} {options}") == ["missing", "missing", "skipped"]
+    assert statuses("./program {out} {op} {options}") == ["missing"] * 3
+    assert [line.split()[1:] for line in Path("calls").read_text().splitlines()[-3:]] == [
+        ["flash-attn", "--scale", "0.25", "--causal"],
+        ["flash-attn"],
+        ["lse"],
+    ]
+    refusal = cli("test", EDGE, "--only", "*attn-causal", "--exec", "./program {out}", code=2)
+    assert "would be skipped" in refusal.err
+
+
+def test_the_edge_suite_explains_a_students_faults(cli, student):
+    finished = cli("test", EDGE, "--json", "--exec", student, code=1)
+    messages = dict(zip(column(finished, "name"), column(finished, "message"), strict=True))
+    assert messages["flash-attn-d1"] == ""
+    assert messages["flash-attn-low-scores"].startswith("the maximum starts at 0 instead of -inf")
+    assert messages["flash-attn-n1000"] == (
+        "rows 896-999: the last partial tile, never written (all 0)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "header"), [("", [1, 1, 1]), ("--multiple N=128 --keep d", [1, 128, 8])]
+)
+def test_shrink_keeps_the_constraints_and_the_failure(cli, student, flags, header):
+    cli("gen flash-attn in.bin --shape 3,384,8 --values low-scores")
+    report = cli(f"shrink flash-attn in.bin small.bin {flags} --json --exec", student).json()
+    assert np.fromfile("small.bin", "<i4", 3).tolist() == list(report["sizes"].values()) == header
+    assert (report["format"], report["status"]) == (1, "mismatch")
+    subprocess.run(shlex.split(student.format_map({"in": "small.bin", "out": "got"})), check=True)
+    cli("verify flash-attn small.bin got", code=1)
+
+
+def test_shrink_keeps_a_crash_a_crash_and_finds_its_threshold(cli):
+    cli("gen softmax in.bin --shape 4,9,100")
+    program = script('[ $(od -An -j8 -N4 -td4 "$1") -le 37 ]')  # Below that, no output.
+    out = cli("shrink softmax in.bin small.bin --exec", program).out
+    assert out.startswith("B=4,N=9,d=100 -> B=1,N=1,d=38 in ")
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "smallest"),
+    [
+        ("flash-attn-bwd", "B=2,H=4,Hkv=2,Nq=9,Nk=21,d=8", "B=1,H=1,Hkv=1,Nq=1,Nk=1,d=1"),
+        ("conv-bwd", "B=2,C=4,H=7,W=9,F=6,k=3", "B=1,C=1,H=1,W=1,F=1,k=1"),
+        ("maxpool-bwd", "3,8,9", "B=1,N=2,d=2"),
+    ],
+)
+def test_shrink_cuts_named_files_to_inputs_that_are_still_valid(cli, op, shape, smallest):
+    cli(f"gen {op} in.npz --shape {shape}")
+    assert f"-> {smallest} in" in cli(f"shrink {op} in.npz small.npz --exec", "false {out}").out
+    cli(f"{op} small.npz out.npz --backend cpu")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("", "nothing to shrink"), ("--multiple N=100", "no multiple"), ("--keep k", "no size k")],
+)
+def test_shrink_refuses_and_writes_nothing(cli, student, flags, message):
+    cli("gen flash-attn in.bin --shape 1,128,4")
+    assert message in cli(f"shrink flash-attn in.bin small.bin {flags} --exec", student, code=2).err
+    assert [x.name for x in Path().iterdir()] == ["in.bin"]

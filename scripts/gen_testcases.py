@@ -69,24 +69,25 @@ SMOKE = [
 ]
 
 # A case in a named file has a flag, so a program that takes no {options} sees only raw files.
+# Hard values come in a shape that the simplest attention takes, so that it fails for one reason.
 EDGE = [
     attention("low-scores", "1,128,32", "every score near -200", "low-scores"),
     attention("very-low-scores", "1,128,32", "every score near -1e5", "very-low-scores"),
-    attention("high-scores", "1,32,32", "every score near 1e4", "large"),
+    attention("high-scores", "1,128,32", "every score near 1e4", "large"),
     attention("n1", "2,1,32", "one query and one key"),
     attention("n127", "1,127,32", "one row short of a tile"),
     attention("n129", "2,129,32", "one row more than a tile"),
     attention("n1000", "1,1000,32", "a ragged last tile"),
     *(
-        attention(f"d{d}", f"2,{n},{d}", f"d = {d}")
-        for n, d in ((128, 1), (19, 20), (9, 80), (3, 256))
+        attention(f"d{d}", f"{b},{n},{d}", f"d = {d}")
+        for b, n, d in ((1, 128, 1), (1, 128, 20), (1, 128, 80), (2, 3, 256))
     ),
-    attention("nan", "2,16,32", "a NaN in the first batch entry only", "nan"),
-    attention("inf", "2,16,32", "an infinity in the first batch entry only", "inf"),
-    attention("tiny-v", "1,16,32", "V times 1e-20", "tiny"),
-    attention("huge-v", "1,16,32", "V times 1e20", "huge"),
-    attention("unbalanced", "1,16,32", "Q times 1e-12 and K times 1e12", "unbalanced"),
-    attention("outlier", "1,16,32", "one channel 1e6 times the rest", "outlier"),
+    attention("nan", "2,128,32", "a NaN in the first batch entry only", "nan"),
+    attention("inf", "2,128,32", "an infinity in the first batch entry only", "inf"),
+    attention("tiny-v", "1,128,32", "V times 1e-20", "tiny"),
+    attention("huge-v", "1,128,32", "V times 1e20", "huge"),
+    attention("unbalanced", "1,128,32", "Q times 1e-12 and K times 1e12", "unbalanced"),
+    attention("outlier", "1,128,32", "one channel 1e6 times the rest", "outlier"),
     attention("causal", "2,40,8", "the diagonal takes part", causal=True, scale=0.25),
     attention("window", "1,40,8", "a band, under a soft cap", window=(5, 2), softcap=4.0),
     attention("grouped", GROUPED, "Hkv < H and Nq < Nk", causal=True, causal_align="bottom-right"),

@@ -4,12 +4,15 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import chain, islice
 from math import prod
+from threading import Lock
 from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from cudaops_cli.arrays import Array
 from cudaops_cli.ops.tensors import Shape
@@ -65,6 +68,28 @@ def read(tensor: Stored, block: Block) -> Floats:
     return np.atleast_1d(np.asarray(tensor[block], np.float64))
 
 
+class _OneBlasThread:
+    """Keeps BLAS's threads from fighting ours. The limit is the process's, so users are counted."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._limit = Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit.enter_context(threadpool_limits(1, "blas"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.close()
+
+
+_one_blas_thread = _OneBlasThread()
+
+
 def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """Like `map`, on threads, and with only a few results held at a time."""
 
@@ -80,7 +105,7 @@ def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Ite
         return
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     running: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with _one_blas_thread, ThreadPoolExecutor(threads) as pool:
         for item in chain(first, items):
             if len(running) == threads:
                 yield running.popleft().result()

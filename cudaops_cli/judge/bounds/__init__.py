@@ -31,7 +31,7 @@ _ON_CPU: dict[type, Callable[[Piece[Any], Arithmetic], Expectations]] = {
     problems.LogSumExp: rowwise.log_sum_exp,
 }
 _GPU_SCORES = 2**23  # With fewer scores, the CPU is done before a GPU has started.
-_GPU_BUDGET = Budget(elements=2**21, scores=2**29)
+_GPU_BUDGET = Budget(elements=2**20, scores=2**29)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@
 // owns a patch of dx (see patch.cuh) and works out every window that touches it, also those that
 // its neighbours work out. So one launch does it all, with no stored indices and no atomics.
 //
-// Memory bounds the speed in float32. In 16 bits, overlapping windows bring the comparisons close.
+// Memory bounds the speed at a stride of 2, and the comparisons at a stride of 1.
 #include "common/thread.cuh"
 #include "pool/patch.cuh"
 
 constexpr int kHeight = kDown.pixels(), kWidth = kAcross.pixels();
-constexpr int kTaps = SIZE_H * SIZE_W;
 
 // The windows that read any of the patch's own pixels.
 constexpr Range touching(Axis axis) {
@@ -20,6 +19,24 @@ constexpr Range touching(Axis axis) {
 }
 
 constexpr Range kRows = touching(kDown), kColumns = touching(kAcross);
+
+// Along one axis, adds a gradient to the sum of the window's first maximum, if the patch owns that.
+// Returns the maximum. It multiplies by 0 or 1, which runs on the FMA units at twice the rate of
+// selects. That needs a finite gradient, and a maximum that is neither NaN nor the padding's -inf.
+template <Axis kAxis, int kCount, class ValueAt>
+__device__ __forceinline__ float route(float gradient, float (&sums)[kCount], int window,
+                                       ValueAt value_at) {
+  const float best = line_max<kAxis>(window, value_at);
+#pragma unroll
+  for (int tap = 0; tap < kAxis.size; ++tap) {
+    const int i = window * kAxis.stride - kAxis.before + tap;
+    // If no other tap has claimed the gradient, the last one holds the maximum.
+    const float wins = tap == kAxis.size - 1 || value_at(i) == best ? 1.f : 0.f;
+    if (i >= 0 && i < kCount) sums[i] = fmaf(wins, gradient, sums[i]);
+    gradient = fmaf(wins, -gradient, gradient);
+  }
+  return best;
+}
 
 // Writes the patch by the full rule for winners.
 __device__ __forceinline__ void write_by_scanning(const T* x, const T* dy, T* dx, Window window,
@@ -37,7 +54,8 @@ __device__ __forceinline__ void write_by_scanning(const T* x, const T* dy, T* dx
   }
 }
 
-extern "C" __global__ void __maxnreg__(REGISTERS)
+// Left to itself, the compiler takes some 200 registers, and too few warps then hide the loads.
+extern "C" __global__ void __maxnreg__(128)
     maxpool_backward_patch(const T* x, const T* dy, T* dx, Cells patches, Window window) {
   const int64_t index = thread_in_grid();
   if (index >= patches.count) return;
@@ -47,29 +65,26 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   const Pixels<kRows, kColumns> pixels(image_view(x, window, place), -INFINITY);
   const Patch<kRows, kColumns, COLUMNS, Y_VECTOR> gradients(output, 0);
 
-  // Gradients are routed by multiplying with 0 or 1: that runs on the FMA units, at twice the rate
-  // of selects. It needs finite gradients, and equality with the maximum needs that to be neither
-  // NaN nor the padding's -inf. `probe` turns NaN at the first value that is not finite.
+  // A window's first maximum is the first maximum of the first of its rows that holds one. So its
+  // gradient goes to a row, and from there to a column, a step that overlapping windows share.
+  // `probe` turns NaN at the first value that route() cannot take.
   float probe = 0;
   float sums[kHeight][kWidth] = {};
 #pragma unroll
-  for (int row = kRows.first; row <= kRows.last; ++row) {
+  for (int column = kColumns.first; column <= kColumns.last; ++column) {
+    const auto row_max = [&](int i) {
+      return line_max<kAcross>(column, [&](int j) { return pixels(i, j); });
+    };
+    float of_rows[kHeight] = {};
 #pragma unroll
-    for (int column = kColumns.first; column <= kColumns.last; ++column) {
-      const float best = window_max(pixels, row, column);
-      float unclaimed = gradients(row, column);
-      probe = fmaf(unclaimed, 0, probe);
+    for (int row = kRows.first; row <= kRows.last; ++row) {
+      const float best = route<kDown>(gradients(row, column), of_rows, row, row_max);
       if (output.has(row, column & -Y_VECTOR)) probe = fmaf(best, 0, probe);
+    }
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) {
-        const int i = row * STRIDE_H - BEFORE_H + tap / SIZE_W;
-        const int j = column * STRIDE_W - BEFORE_W + tap % SIZE_W;
-        // If no other tap has claimed the gradient, the last one holds the maximum.
-        const float wins = tap == kTaps - 1 || pixels(i, j) == best ? 1.f : 0.f;
-        if (i >= 0 && i < kHeight && j >= 0 && j < kWidth)
-          sums[i][j] = fmaf(wins, unclaimed, sums[i][j]);
-        unclaimed = fmaf(wins, -unclaimed, unclaimed);
-      }
+    for (int i = 0; i < kHeight; ++i) {
+      route<kAcross>(of_rows[i], sums[i], column, [&](int j) { return pixels(i, j); });
+      probe = fmaf(of_rows[i], 0, probe);
     }
   }
 

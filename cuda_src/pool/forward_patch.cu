@@ -21,7 +21,8 @@ extern "C" __global__ void maxpool_forward_patch(const T* x, T* y, Cells patches
     float maxima[COLUMNS];
 #pragma unroll
     for (int column = 0; column < COLUMNS; ++column)
-      maxima[column] = window_max(pixels, row, column);
+      maxima[column] = line_max<kAcross>(
+          column, [&](int j) { return line_max<kDown>(row, [&](int i) { return pixels(i, j); }); });
     output.store<Y_VECTOR>(row, maxima);
   }
 }

@@ -133,20 +133,14 @@ class Patch {
 template <Range kRows, Range kColumns>
 using Pixels = Patch<kDown.read_by(kRows), kAcross.read_by(kColumns), kAcross.pixels(), X_VECTOR>;
 
-// The maximum of one window. It goes down columns first, and the compiler computes the columns that
-// adjacent windows share only once.
-template <class Pixels>
-__device__ __forceinline__ float window_max(const Pixels& pixels, int row, int column) {
-  const int top = row * STRIDE_H - BEFORE_H, left = column * STRIDE_W - BEFORE_W;
-  float best = 0;
+// The maximum of `value_at(pixel)` along one axis of a window. Where adjacent windows ask for the
+// same line, the compiler computes it only once.
+template <Axis kAxis, class ValueAt>
+__device__ __forceinline__ float line_max(int window, ValueAt value_at) {
+  const int start = window * kAxis.stride - kAxis.before;
+  float best = value_at(start);
 #pragma unroll
-  for (int j = 0; j < SIZE_W; ++j) {
-    float in_column = pixels(top, left + j);
-#pragma unroll
-    for (int i = 1; i < SIZE_H; ++i)
-      in_column = ptx::max_or_nan(in_column, pixels(top + i, left + j));
-    best = j == 0 ? in_column : ptx::max_or_nan(best, in_column);
-  }
+  for (int tap = 1; tap < kAxis.size; ++tap) best = ptx::max_or_nan(best, value_at(start + tap));
   return best;
 }
 

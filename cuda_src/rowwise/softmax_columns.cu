@@ -2,89 +2,103 @@
 //
 //   y[o, i, n] = exp(scale x[o, i, n]) / sum over j of exp(scale x[o, j, n])
 //
-// x and y are [outer, width, inner] of ELEMENT, and each (o, n) is a column. A block holds a slice
-// of several adjacent columns in registers, ITEMS elements a thread. Adjacent threads take adjacent
-// columns, so accesses coalesce, and the threads of one column meet in shared memory. With STAGE
+// x and y are [outer, width, inner] of ELEMENT, 16-byte aligned. Each (o, n) is a column, and
+// VECTOR adjacent ones, which divides `inner`, are a strip. A block holds a slice of several
+// adjacent strips in registers, ITEMS rows of one strip a thread. Adjacent threads take adjacent
+// strips, so accesses coalesce, and the threads of one strip meet in shared memory. With STAGE
 // kWhole a slice is the whole width, and x is read once.
 //
-// The block's size and its count of columns are powers of two. Memory bounds the speed.
+// The block's size and its count of strips are powers of two. Memory bounds the speed.
+#include "common/vector.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/shared.cuh"
 #include "rowwise/softmax.cuh"
 
 using T = ELEMENT;
+using Piece = Vector<T, VECTOR>;
 
 constexpr Stage kStage = Stage::STAGE;
 
 struct Shape {
-  int64_t columns;  // outer * inner.
-  int64_t inner;
+  int64_t strips;  // In the whole tensor.
+  int64_t across;  // The strips in `inner`.
   int width;
-  int block_columns;
-  int slices;  // In one column.
+  int block_strips;
+  int slices;  // In one strip.
 };
 
-// From the summary of this thread's elements to that of all the block's in the same column.
-__device__ __forceinline__ Summary across_threads(Summary mine, int block_columns, Scale scale) {
-  Summary* of_threads = reinterpret_cast<Summary*>(ptx::dynamic_shared());
-  of_threads[threadIdx.x] = mine;
+// Merges the summaries, [VECTOR, threads], of the threads that share a strip into the first's.
+__device__ __forceinline__ void merge_threads(Summary* of_threads, int block_strips, Scale scale) {
   __syncthreads();
-  for (int half = blockDim.x / 2; half >= block_columns; half /= 2) {
-    if (int(threadIdx.x) < half) {
-      const Summary a = of_threads[threadIdx.x], b = of_threads[threadIdx.x + half];
+#pragma unroll 1
+  for (int half = blockDim.x / 2; half >= block_strips; half /= 2) {
+#pragma unroll 1
+    for (int task = threadIdx.x; task < half * VECTOR; task += blockDim.x) {
+      Summary* first = of_threads + (task >> (__ffs(half) - 1)) * blockDim.x + (task & (half - 1));
+      const Summary a = first[0], b = first[half];
       const float top = fmaxf(a.top, b.top);
-      of_threads[threadIdx.x] = {
-          top, a.sum * scale.weight(a.top, top) + b.sum * scale.weight(b.top, top)};
+      *first = {top, a.sum * scale.weight(a.top, top) + b.sum * scale.weight(b.top, top)};
     }
     __syncthreads();
   }
-  return of_threads[threadIdx.x % block_columns];
 }
 
 // `summaries` is [columns, slices] for kSummarize to write, and [columns] for kNormalize to read.
-extern "C" __global__ void softmax_columns(const T* x, T* y, Summary* summaries, Shape shape,
-                                           Scale scale) {
+extern "C" __global__ void __maxnreg__(REGISTERS)
+    softmax_columns(const T* x, T* y, Summary* summaries, Shape shape, Scale scale) {
+  Summary* of_threads = reinterpret_cast<Summary*>(ptx::dynamic_shared());
   if constexpr (kStage == Stage::kNormalize) ptx::wait_for_prior_grid();
-  // Blocks that run together take adjacent columns, and so share the sectors at their edges.
+  // Blocks that run together take adjacent strips, and so share the sectors at their edges.
   const unsigned groups = gridDim.x / shape.slices;
-  const int slice = blockIdx.x / groups;
-  const int64_t column =
-      int64_t(blockIdx.x % groups) * shape.block_columns + threadIdx.x % shape.block_columns;
-  const int parts = blockDim.x / shape.block_columns, part = threadIdx.x / shape.block_columns;
+  const int slice = blockIdx.x / groups, shift = __ffs(shape.block_strips) - 1;
+  const int parts = blockDim.x >> shift, part = threadIdx.x >> shift;
+  const int in_block = threadIdx.x & (shape.block_strips - 1);
+  const int64_t strip = (int64_t(blockIdx.x % groups) << shift) + in_block;
   const int skipped = slice * parts * ITEMS + part;
   const int64_t first =
-      (column / shape.inner * shape.width + skipped) * shape.inner + column % shape.inner;
-  const int64_t step = parts * shape.inner;
-  const bool exists = column < shape.columns;
+      (strip + (strip / shape.across * (shape.width - 1) + skipped) * shape.across) * VECTOR;
+  const int64_t step = parts * shape.across * VECTOR;
+  const bool exists = strip < shape.strips;
   const int left = exists ? shape.width - skipped : 0;
 
   // Every load is issued before the first is used.
-  T items[ITEMS] = {};
+  Piece pieces[ITEMS] = {};
+  const T* from = x + first;
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i)
-    if (i * parts < left) items[i] = x[first + i * step];
-  float values[ITEMS];
-#pragma unroll
-  for (int i = 0; i < ITEMS; ++i)
-    values[i] = i * parts < left ? widen(items[i]) * scale.sign : -INFINITY;
+  for (int i = 0; i < ITEMS; ++i, from += step)
+    if (i * parts < left) pieces[i] = Piece::load(from);
 
-  Summary mine, whole;
-  if constexpr (kStage == Stage::kNormalize) {
-    if (!exists) return;
-    mine = whole = summaries[column];
-    exponentiate(values, mine.top, scale);
-  } else {
-    mine.top = largest(values);
-    mine.sum = exponentiate(values, mine.top, scale);
-    whole = across_threads(mine, shape.block_columns, scale);
-  }
-  if constexpr (kStage == Stage::kSummarize) {
-    if (exists && part == 0) summaries[column * shape.slices + slice] = whole;
-    return;
-  }
-
-  const float normalizer = whole.normalizer(mine.top, scale);
+  float values[VECTOR][ITEMS], tops[VECTOR];
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i)
-    if (i * parts < left) y[first + i * step] = narrow<T>(values[i] * normalizer);
+  for (int v = 0; v < VECTOR; ++v) {
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i)
+      values[v][i] = fmaf(pieces[i][v], scale.sign, i * parts < left ? 0 : -INFINITY);
+    tops[v] = largest(values[v]);
+    const Summary mine = {tops[v], exponentiate(values[v], tops[v], scale)};
+    if constexpr (kStage != Stage::kNormalize) of_threads[v * blockDim.x + threadIdx.x] = mine;
+  }
+  if constexpr (kStage != Stage::kNormalize) merge_threads(of_threads, shape.block_strips, scale);
+  if (!exists) return;
+
+#pragma unroll
+  for (int v = 0; v < VECTOR; ++v) {
+    const int64_t column = strip * VECTOR + v;
+    const Summary whole =
+        kStage == Stage::kNormalize ? summaries[column] : of_threads[v * blockDim.x + in_block];
+    if (kStage == Stage::kSummarize && part == 0) summaries[column * shape.slices + slice] = whole;
+    const float normalizer = whole.normalizer(tops[v], scale);
+#pragma unroll
+    for (float& value : values[v]) value *= normalizer;
+  }
+  if constexpr (kStage == Stage::kSummarize) return;
+
+  T* to = y + first;
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i, to += step) {
+    float row[VECTOR];
+#pragma unroll
+    for (int v = 0; v < VECTOR; ++v) row[v] = values[v][i];
+    if (i * parts < left) Piece::of(row).store(to);
+  }
 }

@@ -23,8 +23,8 @@ PATCH_STRIDE = 2  # The longest stride. It must divide a vector.
 def plans(problem: Pooling, traits: Traits) -> Iterator[Plan]:
     """Patches where the window suits them, then the scan."""
     if fits_patch(problem.window):
-        for rows, threads in ((2, 128), (2, 256), (1, 256), (4, 128)):
-            yield patch_plan(problem, rows, threads, backward=False)
+        rows = PATCH_STRIDE // problem.window.stride[0]
+        yield from (patch_plan(problem, rows, threads, backward=False) for threads in (256, 128))
     for lanes in scan_lanes(problem.window):
         yield Plan("portable", f"scan by {lanes}", (scan(problem, lanes, winners=False),))
 
@@ -58,9 +58,7 @@ def cells_argument(planes: int, rows: int, columns: int) -> Argument:
     return np.int64(planes * rows * columns), divisor(rows * columns), divisor(columns)
 
 
-def patch_plan(
-    problem: Pooling, rows: int, threads: int, *, backward: bool, registers: int = 128
-) -> Plan:
+def patch_plan(problem: Pooling, rows: int, threads: int, *, backward: bool) -> Plan:
     """A thread takes `rows` rows of windows, across one vector of the image."""
     window = problem.window
     width = vector_items(problem.dtype)
@@ -71,7 +69,6 @@ def patch_plan(
         f"maxpool_{direction}_patch",
         ELEMENT=C_TYPES[problem.dtype],
         ROWS=rows,
-        REGISTERS=registers,
         COLUMNS=columns,
         X_VECTOR=math.gcd(width, window.image[1]),
         Y_VECTOR=math.gcd(columns, window.output[1]),

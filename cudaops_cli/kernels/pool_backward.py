@@ -15,7 +15,9 @@ def plans(problem: PoolingBackward, traits: Traits) -> Iterator[Plan]:
     """Patches where the window suits them, then a scan for winners and a gather."""
     forward = problem.forward
     if pool.fits_patch(forward.window):
-        for rows, threads in ((2, 128), (2, 256), (1, 256), (4, 128)):
+        # Neighbouring patches both work out the windows that they share, so taller ones waste less.
+        rows = 4 if forward.window.size[0] > forward.window.stride[0] else 1
+        for threads in (128, 256):
             yield pool.patch_plan(forward, rows, threads, backward=True)
     scratch = {"winners": _WINNER_BYTES * forward.planes * math.prod(forward.window.output)}
     for lanes in pool.scan_lanes(forward.window):

@@ -35,11 +35,13 @@ _THREADS = 256
 _MOST_THREADS = 512
 _SUMMARY_BYTES = 8
 _LINE_BYTES = 128
-_REGISTERS = {8: 32, 32: 56, 64: 80}  # Of a thread that holds this many elements.
+_REGISTERS = {8: 32, 16: 40, 32: 56, 64: 80}  # Of a thread that holds this many elements.
+_RAGGED_REGISTERS = _REGISTERS | {64: 88}
 
 # The widest row that each team is best for, and how many elements its threads then hold.
 TEAMS: tuple[tuple[int, Team, int], ...] = (
-    (256, "kLanes", 8),
+    (128, "kLanes", 8),
+    (512, "kLanes", 16),
     (1024, "kLanes", 32),
     (8192, "kBlock", 32),
     (16384, "kBlock", 64),
@@ -59,7 +61,9 @@ _MEETING_BYTES = 8 + _SUMMARY_BYTES * _LARGE_CLUSTER_BLOCKS * _MOST_THREADS // _
 def plans(problem: Softmax, traits: Traits) -> Iterator[Plan]:
     """The best way to hold a row of this width, then its neighbours in the table, then slices."""
     if problem.inner > 1:
-        yield _columns(problem, SHORT_COLUMN if problem.width <= SHORT_COLUMN else 32)
+        vector = math.gcd(problem.inner, vector_items(problem.dtype))
+        items = SHORT_COLUMN if problem.width <= SHORT_COLUMN else max(32 // vector, SHORT_COLUMN)
+        yield _columns(problem, vector, items, _THREADS)
         return
     best = sum(problem.width > widest for widest, _, _ in TEAMS)
     for _, team, items in TEAMS[best : best + 2] + TEAMS[max(best - 1, 0) : best]:
@@ -72,7 +76,7 @@ def _held(problem: Softmax, team: Team, items: int, traits: Traits) -> Iterator[
     """The plans that read a row once with this team, if it can hold one."""
     holders = ceil_div(problem.width, items)
     if team == "kLanes" and holders <= _WARP:
-        yield from (_lanes(problem, items, threads) for threads in (128, 64, 256))
+        yield from (_lanes(problem, items, threads) for threads in (128, 256))
     elif team == "kBlock" and holders <= _MOST_THREADS:
         yield _block(problem, items)
     elif team == "kCluster" and traits.hopper:
@@ -114,6 +118,7 @@ def _rows(
     summaries: Pointer = _NULL,
 ) -> Launch:
     vector = _vector(problem)
+    ragged = problem.width % vector != 0
     kernel = Kernel.of(
         "rowwise/softmax_rows.cu",
         "softmax_rows",
@@ -122,8 +127,8 @@ def _rows(
         STAGE=stage,
         ITEMS=items,
         VECTOR=vector,
-        RAGGED=problem.width % vector != 0,
-        REGISTERS=_REGISTERS[items],
+        RAGGED=ragged,
+        REGISTERS=(_RAGGED_REGISTERS if ragged else _REGISTERS)[items],
     )
     # Where there are threads enough for the longer head, warps read and write whole cache lines.
     line = _LINE_BYTES // ITEM_BYTES[problem.dtype]
@@ -178,15 +183,20 @@ def _sliced_rows(problem: Softmax) -> Plan:
     return _in_slices(problem, f"{slices} slices of {_THREADS} x {items}", slices, launcher)
 
 
-def _columns(problem: Softmax, items: int) -> Plan:
-    columns = problem.outer * problem.inner
+def _columns(
+    problem: Softmax, vector: int, items: int, threads: int, line: int = _LINE_BYTES
+) -> Plan:
+    """A thread holds `items` rows of a strip of `vector` columns."""
+    across = problem.inner // vector
+    strips = problem.outer * across
     # As many threads along the width as it needs, but not at the cost of coalescing.
-    adjacent = _power_of_two(min(problem.inner, _WARP))
-    parts = min(_power_of_two(ceil_div(problem.width, items)), _THREADS // adjacent)
-    block_columns = _THREADS // parts
+    in_line = line // (vector * ITEM_BYTES[problem.dtype])
+    adjacent = _power_of_two(min(across, in_line, _WARP))
+    parts = min(_power_of_two(ceil_div(problem.width, items)), threads // adjacent)
+    block_strips = threads // parts
     slices = ceil_div(problem.width, parts * items)
-    sizes = problem.width, block_columns, slices
-    shape: Argument = np.int64(columns), np.int64(problem.inner), *map(np.int32, sizes)
+    sizes = problem.width, block_strips, slices
+    shape: Argument = np.int64(strips), np.int64(across), *map(np.int32, sizes)
 
     def launcher(stage: Stage, summaries: Pointer) -> Launch:
         kernel = Kernel.of(
@@ -195,12 +205,14 @@ def _columns(problem: Softmax, items: int) -> Plan:
             ELEMENT=C_TYPES[problem.dtype],
             STAGE=stage,
             ITEMS=items,
+            VECTOR=vector,
+            REGISTERS=128 if items * vector > 32 else 64,
         )
-        blocks = ceil_div(columns, block_columns) * slices
+        blocks = ceil_div(strips, block_strips) * slices
         arguments = Pointer("x"), Pointer("y"), summaries, shape, _scale(problem)
-        return Launch(kernel, (blocks,), _THREADS, arguments, _SUMMARY_BYTES * _THREADS)
+        return Launch(kernel, (blocks,), threads, arguments, _SUMMARY_BYTES * vector * threads)
 
-    variant = f"columns of {parts} x {items}"
+    variant = f"columns of {parts} x {items}, {vector} at once"
     if slices == 1:
         return Plan("portable", variant, (launcher("kWhole", _NULL),))
     return _in_slices(problem, f"{variant}, {slices} slices", slices, launcher)

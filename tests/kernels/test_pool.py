@@ -57,6 +57,7 @@ def test_every_plan(gpu, op, shape, options):
         ("2,6,8", "float32", {"size": "2,3", "stride": "1,2", "padding": "1,2,0,2"}),
         ("2,5,7", "float32", {"size": 1, "stride": 2}),
         ("2,7,7", "bfloat16", {}),
+        ("2,7,8", "float32", {"size": "1,3", "stride": 1}),
     ],
 )
 def test_patches_of_other_windows_and_widths(gpu, op, shape, dtype, options):
@@ -120,6 +121,13 @@ def test_an_infinite_gradient_reaches_only_its_winner(gpu, shape, options):
     overflowed = case("maxpool-bwd", shape, **options)
     overflowed.inputs["dy"][:, 1, 1] = np.inf
     assert np.isinf(check(gpu, overflowed).outputs["dx"]).sum() == 3
+
+
+def test_gradients_whose_sum_overflows_reach_only_their_winner(gpu):
+    x, dy = np.zeros((1, 4, 4), np.float32), np.zeros((1, 2, 2), np.float32)
+    x[0, 1, 1], dy[0, :, 0] = 1, 3e38
+    overflowed = case_of("maxpool-bwd", {"x": x, "dy": dy}, **OVERLAPPING)
+    np.testing.assert_array_equal(run(gpu, overflowed).outputs["dx"], np.where(x, np.inf, 0))
 
 
 @pytest.mark.parametrize("value", [1, -np.inf])

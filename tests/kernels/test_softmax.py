@@ -80,8 +80,9 @@ def test_without_clusters_a_wide_row_is_cut_into_slices(old_gpu):
     [
         (f"3,{softmax.SHORT_COLUMN},70", 1),
         (f"3,{softmax.SHORT_COLUMN + 1},70", 1),
-        ("256,5,8", 0),
-        ("257,5,8", 0),
+        ("256,8,8", 0),
+        ("257,8,8", 0),
+        ("3,21,44", 1),
         ("2,9000,2", 1),
     ],
 )

@@ -1,6 +1,7 @@
 """The `gpu` fixture, the markers and the hypothesis profile that all tests share."""
 
 import os
+import signal
 from functools import cache
 
 # Before NumPy loads: the references' matrices are too small to gain from more threads.
@@ -40,6 +41,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts background jobs with SIGINT ignored, and some tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "gpu_only: needs a real GPU")
     config.addinivalue_line("markers", "large: needs a real GPU, gigabytes and --large")
     config.addinivalue_line("markers", "hopper: needs an H100 or H200, real or emulated")

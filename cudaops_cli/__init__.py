@@ -161,9 +161,8 @@ def conv_fwd(
     """
     inputs = {"x": x, "w": w} if bias is None else {"x": x, "w": w, "bias": bias}
     options = (stride, padding, dilation, groups)
-    return _apply()("conv-fwd", ("y",), inputs, options, out, stream, (backend, kernel, device))[
-        "y"
-    ]
+    got = _apply()("conv-fwd", ("y",), inputs, options, out, stream, (backend, kernel, device))
+    return got["y"]
 
 
 def conv_bwd(
@@ -212,9 +211,8 @@ def maxpool(
     Sizes are given as for `conv_fwd`. Padding never wins, and a NaN always does.
     """
     options = (size, stride, padding, dilation, ceil_mode)
-    return _apply()("maxpool", ("y",), {"x": x}, options, out, stream, (backend, kernel, device))[
-        "y"
-    ]
+    got = _apply()("maxpool", ("y",), {"x": x}, options, out, stream, (backend, kernel, device))
+    return got["y"]
 
 
 def maxpool_bwd(
@@ -271,9 +269,8 @@ def softmax(
 ) -> Any:
     """The softmax of scale * x along an axis. A row of nothing but -inf gives NaN."""
     options = (scale, axis)
-    return _apply()("softmax", ("y",), {"x": x}, options, out, stream, (backend, kernel, device))[
-        "y"
-    ]
+    got = _apply()("softmax", ("y",), {"x": x}, options, out, stream, (backend, kernel, device))
+    return got["y"]
 
 
 def lse(

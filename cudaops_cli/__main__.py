@@ -1,4 +1,4 @@
-"""The entry point of the `cudaops` process: all that may touch the process as a whole."""
+"""Private. The entry point of `cudaops`: all that may touch the process as a whole."""
 
 import gc
 import os

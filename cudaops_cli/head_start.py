@@ -1,4 +1,4 @@
-"""Start-up settings for a process that runs one job on the GPU, and how to take them back.
+"""Private. Start-up settings for a process that runs one GPU job, and how to take them back.
 
 For most files, starting takes longer than computing. Only `__main__` calls `take`, so a program
 that imports cudaops_cli, a tool, and any program that a tool runs never see these settings.

@@ -1,4 +1,4 @@
-"""From file to file: running an operation, generating a case, and converting an input.
+"""Private. From file to file: running an operation, generating a case, converting an input.
 
 Where the batch entries are independent, each job holds only a few of them at a time.
 """

@@ -1,3 +1,3 @@
-"""The release, for the command line and for the build."""
+"""Private. The release, for the command line and for the build."""
 
 __version__ = "0.1.0"

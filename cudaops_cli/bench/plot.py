@@ -60,7 +60,8 @@ def _panel(axes: Any, table: Table, run: Run) -> None:
     slant = {"rotation": 40, "ha": "right"} if crowded else {}
     axes.set_xticks(range(len(rows)), labels, fontsize=8, **slant)
     axes.set_ylabel("GB/s" if by_bytes else "TFLOP/s")
-    name = f"{table.op}, {table.name}" + ("" if mixed or not rows else f", {rows[0].dtype}")
+    types = [] if mixed else [row.dtype for row in rows]
+    name = ", ".join(dict.fromkeys([table.op, table.name, *types]))
     axes.set_title("\n".join([name, *report.summary(table, run)]), fontsize=10, loc="left")
     axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     axes.spines[["top", "right"]].set_visible(False)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cudaops_cli.bench.results import Change, Row, Run, Table
 
-_LABEL_WIDTH = 21
+_LABEL_WIDTH = 22
 
 
 def duration(seconds: float) -> str:
@@ -39,8 +39,9 @@ def line(row: Row, run: Run) -> str:
         for name, peer in row.peers.items()
     )
     kernel = f"{row.kernel} {row.variant}".strip()
+    label = f"{row.label} x{row.weight}" if row.weight > 1 else row.label
     return (
-        f"{row.label:{_LABEL_WIDTH}} {row.dtype:8} {duration(seconds):>10} {rate:>7} "
+        f"{label:{_LABEL_WIDTH}} {row.dtype:8} {duration(seconds):>10} {rate:>7} "
         f"{row.traffic / seconds / 1e9:6.4g} {share:>4} {row.ours.error:7.1e}{peers}  [{kernel}]"
         + ("" if row.right else "  WRONG")
     )

@@ -15,10 +15,9 @@ from cudaops_cli.gpu.device import Device
 from cudaops_cli.gpu.plan import Plan
 from cudaops_cli.gpu.program import Program
 from cudaops_cli.ops import find
+from cudaops_cli.ops.attention import SAVED
 from cudaops_cli.ops.declaration import Call
 from cudaops_cli.reference import values
-
-SAVED = ("o", "lse")  # What attention's backward pass takes from its forward pass.
 
 _SECONDS_A_CASE = 0.02
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 25

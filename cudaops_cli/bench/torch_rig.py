@@ -14,11 +14,12 @@ import cudaops_cli
 from cudaops_cli.bench import peers, work
 from cudaops_cli.bench.peers import Tensors, Work
 from cudaops_cli.bench.results import Timing, allowed_error
-from cudaops_cli.bench.rig import SAVED, Measured, picked, sample_count
+from cudaops_cli.bench.rig import Measured, picked, sample_count
 from cudaops_cli.errors import MachineError
 from cudaops_cli.gpu.device import Device
 from cudaops_cli.gpu.plan import Plan
 from cudaops_cli.gpu.program import Program
+from cudaops_cli.ops.attention import SAVED
 from cudaops_cli.ops.declaration import Call
 
 _FLUSH_BYTES = 256 << 20  # Several times any L2 cache.

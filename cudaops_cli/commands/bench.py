@@ -90,9 +90,7 @@ def command(
                 output.create(plot, inputs=filter(None, (baseline, load)))
             )
         if load:
-            run = _read(load)
-            if names := choice["names"]:
-                run = replace(run, tables=[table for table in run.tables if table.name in names])
+            run = _chosen(_read(load), **choice)
             show("\n".join(report.whole(run)))
         else:
             run = _runner(**choice).run(show)
@@ -142,6 +140,17 @@ def _runner(
     if kernel != "auto":
         chosen = [replace(suite, kernel=kernel) for suite in chosen]
     return Runner(chosen, Settings(only, sweep, not no_peer), gpu, device or 0)
+
+
+def _chosen(run: "Run", op: Operation | None, names: tuple[str, ...], **others: Any) -> "Run":
+    """The part of a saved run that OP and --suite ask for."""
+    if any(value and value != "auto" for value in others.values()):
+        raise InputError("--load times nothing: only OP and --suite choose from a saved run")
+    by_name = {table.name: table for table in run.tables if op is None or table.op == op.name}
+    if not by_name or not by_name.keys() >= set(names):
+        held = ", ".join(table.name for table in run.tables) or "nothing"
+        raise InputError(f"the saved run lacks what was asked for; it has {held}")
+    return replace(run, tables=[by_name[name] for name in names or by_name])
 
 
 def _read(path: str) -> "Run":

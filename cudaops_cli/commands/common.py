@@ -18,7 +18,7 @@ from cudaops_cli.ops.options import Option
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 
-MISMATCH = 1  # The exit code.
+MISMATCH, BAD_INPUT, BAD_MACHINE = 1, 2, 3  # The exit codes.
 PATIENCE_SECONDS = 1  # Work that ends sooner gets no progress bar.
 
 # The readers and writers check files, and say more than click can. This type completes names.

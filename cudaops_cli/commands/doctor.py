@@ -4,10 +4,12 @@ import click
 
 from cudaops_cli.commands import common
 
-_MACHINE_FAULT = 3
 
-
-@click.command(cls=common.Command, example="cudaops doctor --backend cuda")
+@click.command(
+    cls=common.Command,
+    layout="Compiled kernels are kept in $CUDAOPS_CACHE_DIR, or else in ~/.cache/cudaops.",
+    example="cudaops doctor --backend cuda",
+)
 @common.backend_option
 @common.device_option
 @common.json_option
@@ -32,4 +34,4 @@ def command(backend: str, device: int | None, as_json: bool) -> None:
                 click.echo(f"{'':22}fix: {finding.fix}")
         click.echo(f"\nOperations will run on the {'GPU' if ready else 'CPU'}.")
     if backend == "cuda" and not ready:
-        raise SystemExit(_MACHINE_FAULT)
+        raise SystemExit(common.BAD_MACHINE)

@@ -8,12 +8,10 @@ from typing import Any, NoReturn
 import click
 
 from cudaops_cli.commands import TOOLS
-from cudaops_cli.commands.common import ANY_LAYOUT, FORMATS, Command, say
+from cudaops_cli.commands.common import ANY_LAYOUT, BAD_INPUT, BAD_MACHINE, FORMATS, Command, say
 from cudaops_cli.errors import InputError, MachineError, Notice
 from cudaops_cli.ops import OPERATIONS
 from cudaops_cli.version import __version__
-
-BAD_INPUT, BAD_MACHINE = 2, 3
 
 
 class Terminated(KeyboardInterrupt):

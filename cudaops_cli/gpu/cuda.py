@@ -136,9 +136,8 @@ class CudaDriver:
         return np.frombuffer(memoryview(memory), np.uint8)
 
     def _free_pinned(self, address: int) -> None:
-        with contextlib.suppress(
-            MachineError
-        ):  # A fault of the context was reported where it arose.
+        # A fault of the context was reported where it arose.
+        with contextlib.suppress(MachineError):
             self._call(cu.cuMemFreeHost, address)
 
     def create_stream(self) -> int:

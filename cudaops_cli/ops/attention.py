@@ -17,6 +17,8 @@ _O = _Q._replace(name="o", form="[B,H,Nq,dv]")
 _LSE = Tensor("lse", "[B,H,Nq]", ("batch", "head", "row"))
 _MASK = Tensor("mask", "[B,H,Nq,Nk]", ("batch", "head", "row", "key"), optional=True)
 
+SAVED = ("o", "lse")  # What the backward pass may take from the forward pass.
+
 
 class FlashAttention(Operation):
     name = "flash-attn"

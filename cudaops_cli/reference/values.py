@@ -15,6 +15,7 @@ from cudaops_cli import reference
 from cudaops_cli.arrays import Array, numpy_dtype, rounded
 from cudaops_cli.errors import InputError
 from cudaops_cli.ops import OPERATIONS, problems
+from cudaops_cli.ops.attention import SAVED
 from cudaops_cli.ops.declaration import Call
 from cudaops_cli.ops.kinds import KINDS
 from cudaops_cli.reference.blocks import BLOCK, spans
@@ -25,7 +26,6 @@ _FACTORS = {"tiny": 1e-20, "huge": 1e20, "unbalanced": 1e12, "outlier": 1e6}
 _HALF_FACTORS = {"tiny": 1e-2, "huge": 1e2, "unbalanced": 1e3, "outlier": 1e2}
 _HALF_LOWEST = -6e4
 _TAILS = np.array([6, -6, 12, -12, 100, -100, 1e20, -1e20])
-_SAVED = ("o", "lse")
 
 
 def generate(
@@ -41,7 +41,7 @@ def generate(
     if seed < 0:
         raise InputError(f"the seed must be 0 or more, not {seed}")
     names = [name for name in call.inputs if names is None or name in names]
-    arrays = {n: _tensor(call, n, kind, seed, entries) for n in names if n not in _SAVED}
+    arrays = {n: _tensor(call, n, kind, seed, entries) for n in names if n not in SAVED}
     if len(arrays) < len(names):
         arrays |= _saved(call, kind, seed, entries)
     return {name: arrays[name] for name in names}
@@ -52,7 +52,7 @@ def _saved(call: Call, kind: str, seed: int, entries: range | None) -> dict[str,
     inputs = generate(call, kind, seed, entries, ("q", "k", "v", "mask"))
     specs = {name: call.inputs[name]._replace(shape=x.shape) for name, x in inputs.items()}
     results = reference.compute(OPERATIONS["flash-attn"].validate(specs, call.options), inputs)
-    return {name: rounded(results[name], call.inputs[name].dtype) for name in _SAVED}
+    return {name: rounded(results[name], call.inputs[name].dtype) for name in SAVED}
 
 
 def _tensor(call: Call, name: str, kind: str, seed: int, entries: range | None) -> Array:

@@ -104,6 +104,14 @@ def test_a_baseline_must_share_a_case(cli):
     assert "none of this run's cases" in cli("bench --load new --baseline old", code=2).err
 
 
+def test_a_saved_run_is_chosen_from_by_op_and_suite_alone(cli):
+    saved("run", row("a", 1, 2, weight=3))
+    assert "\na x3 " in cli("bench softmax --load run").out
+    for line in "lse", "--suite course":
+        assert "it has s" in cli(f"bench {line} --load run", code=2).err
+    assert "times nothing" in cli("bench --load run --cases a", code=2).err
+
+
 def test_a_damaged_run_is_refused(cli):
     good = saved("run", row("a", 1, 2)).as_json()
     damaged = [b"", b"\xff", b"[]", b"[" * 10**5, json.dumps(good | {"tables": 3}).encode()]

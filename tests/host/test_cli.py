@@ -206,14 +206,23 @@ def test_the_answer_suits_an_input_that_was_widened(cli):
 
 
 @pytest.mark.parametrize("name", [*OPERATIONS, *TOOLS])
-def test_every_help_has_an_example(cli, name):
+def test_every_help_has_its_files_and_an_example(cli, name):
     text = cli(f"{name} --help").out
+    assert "\nFiles:\n" in text
     assert f"cudaops {name}" in text.partition("Example:")[2]
     assert f"  {name}  " in cli("--help").out
     if name in OPERATIONS:
         for page in (text, cli(f"gen {name} -h").out):
             assert all(line in page for line in OPERATIONS[name].raw.text.splitlines())
             assert all(option.flag in page for option in OPERATIONS[name].options)
+
+
+@pytest.mark.parametrize("name", [*OPERATIONS, "gen"])
+def test_the_examples_in_the_help_work(cli, name):
+    lines = cli(f"{name} --help").out.partition("Example:\n")[2].splitlines()
+    assert lines
+    for line in lines:
+        cli(line.strip().removeprefix("cudaops ").replace("Nk=4096", "Nk=64"), "--backend", "cpu")
 
 
 def test_version(cli):

@@ -6,36 +6,48 @@
 #include "attention/split_tile.cuh"
 #include "common/pipeline.cuh"
 
+#ifndef FLIGHT
+#define FLIGHT 3
+#endif
+#ifndef PREFETCH
+#define PREFETCH 1
+#endif
+#ifndef KEEP
+#define KEEP 1
+#endif
 using Element = ELEMENT;
+using Operand = OperandOf<Element>;
+using Output = std::conditional_t<PARTIAL, float, Element>;
 constexpr int kDepth = DEPTH;
 constexpr int kKeys = KEYS;
-constexpr int kConsumers = CONSUMERS;
 constexpr int kStages = STAGES;
+constexpr int kConsumers = CONSUMERS;
+constexpr bool kQueryInRegisters = QUERY_IN_REGISTERS;
 
 constexpr bool kSplit = kIsSplit<Element>;
 constexpr bool kSplitsHere = kSplit && !PRESPLIT;
 constexpr int kQueries = kConsumers * kWgmmaRows;
 constexpr int kQueryStages = ceil_div(kQueries, kKeys);
-constexpr int kRowBytes = ceil_div<int>(kDepth * sizeof(Element), kPanelBytes) * kPanelBytes;
-// Longer rows would take 64 registers a thread, so they are kept in shared memory.
-constexpr bool kQueryInRegisters = QREGS;
 
 static_assert(kDepth % 32 == 0 && kKeys % kWgmmaRows == 0);
+static_assert(kStages >= 3, "a consumer may hold two stages while it waits for a third");
 
-using KeyTile = Tile<kKeys, kRowBytes>;
-using QueryTile = Tile<kWgmmaRows, kRowBytes>;
+template <int kRows, class T>
+using TileOf = Tile<kRows, ceil_div<int>(kDepth * sizeof(T), kPanelBytes) * kPanelBytes>;
+using KeyTile = TileOf<kKeys, Element>;
+using OwnTile = TileOf<kWgmmaRows, Output>;
 using Place = Cursor<kStages>;
 
-// Named barriers. Each consumer has its own of the last two kinds.
-enum Barrier { kSplitBarrier = 1, kTurnBarrier, kQueryBarrier = kTurnBarrier + kConsumers };
+// Named barriers. Each consumer has its own of the last kind.
+enum Barrier { kSplitBarrier = 1, kQueryBarrier };
 
 struct Shape {
   int batch_heads;
   Divisor heads, group;  // `group` query heads share a key head.
   Order order;
-  int queries, keys, value_depth;
+  int queries, keys;
   int lowest, highest;  // Query i sees key j when lowest <= j - i <= highest.
-  Divisor parts;            // How many blocks share the keys of one query block.
+  Divisor parts;        // How many blocks share the keys of one query block.
   float gain;           // From q.k to a score in base 2 or, under a soft cap, to tanh's argument.
   float cap;            // In base 2.
 };
@@ -47,7 +59,8 @@ struct TileRange {
 // The tiles that hold a key which one of `count` queries from `first` on can see.
 __device__ __forceinline__ TileRange visible_tiles(const Shape& shape, int first, int count) {
   const int last = min(first + count, shape.queries) - 1;
-  const int first_key = max(first + shape.lowest, 0), last_key = min(last + shape.highest, shape.keys - 1);
+  const int first_key = max(first + shape.lowest, 0),
+            last_key = min(last + shape.highest, shape.keys - 1);
   if (last < first || last_key < first_key) return {0, 0};
   return {first_key / kKeys, last_key / kKeys + 1};
 }
@@ -77,16 +90,45 @@ struct Item {
   }
 };
 
+// Where a piece of a channel lies in a row of 16-bit operands.
+__host__ __device__ constexpr int byte_of(int piece, int channel) {
+  return (piece * kDepth + channel) * sizeof(Operand);
+}
+
+// A consumer thread's share of 64 rows in a tile, from row `top` on. Make one for each use, so that
+// no address outlives it.
+class Seat {
+ public:
+  __device__ __forceinline__ int warp_row() const { return thread_ / kWarp % 4 * 16; }
+
+  // Floats i and i + 1 of the accumulator layout.
+  template <class AnyTile>
+  __device__ __forceinline__ float2& pair(AnyTile& tile, int top, int i) const {
+    const int row = top + warp_row() + row_of(i) * 8 + lane() / kQuad;
+    return tile.template at<float2>(row, (lane() % kQuad * 2 + column_of(i)) * sizeof(float));
+  }
+
+  // What this lane names to load or store the warp's 16 x 16 operands that start at `byte`.
+  template <class AnyTile>
+  __device__ __forceinline__ void* matrix_row(AnyTile& tile, int top, int byte) const {
+    return &tile.template at<uint4>(top + warp_row() + lane() % 16, byte + lane() / 16 * 16);
+  }
+
+ private:
+  __device__ __forceinline__ unsigned lane() const { return thread_ % kWarp; }
+  unsigned thread_ = opaque_thread();
+};
+
 // An item passes through the ring as its queries, then K and V of each tile in turn.
 struct Shared {
   KeyTile stages[kStages];
-#if !QREGS
-  QueryTile queries[kConsumers];
-#endif
+  OwnTile own[kConsumers];  // A consumer's O on its way out and, before that, Q if it is kept here.
   TileNote notes[2][kStages];  // By lap, so that a note may be read after its stage is freed.
   SplitExchange exchanges[kStages];
   Signal<kStages> landed, split, freed;
 
-  __device__ __forceinline__ TileNote& note(Place place) { return notes[place.parity][place.stage]; }
+  __device__ __forceinline__ TileNote& note(Place place) {
+    return notes[place.parity][place.stage];
+  }
   __device__ __forceinline__ Signal<kStages>& ready() { return kSplitsHere ? split : landed; }
 };

@@ -8,7 +8,8 @@
 #include "attention/online_softmax.cuh"
 #include "ptx/grid.cuh"
 
-extern "C" __global__ void merge_parts(const float4* part_o, const RowState* part_rows, const int* part_redo, ELEMENT* o, float* lse, int* redo,
+extern "C" __global__ void merge_parts(const float4* part_o, const RowState* part_rows,
+                                       const int* part_redo, ELEMENT* o, float* lse, int* redo,
                                        int parts, int rows, int value_depth, int slabs) {
   ptx::release_next_grid();
   ptx::wait_for_prior_grid();
@@ -17,7 +18,8 @@ extern "C" __global__ void merge_parts(const float4* part_o, const RowState* par
   if (row >= rows) return;
 
   RowState all;
-  for (int part = 0; part < parts; ++part) all.offset = fminf(all.offset, part_rows[part * rows + row].offset);
+  for (int part = 0; part < parts; ++part)
+    all.offset = fminf(all.offset, part_rows[part * rows + row].offset);
   const auto weight = [&](int part) {
     const RowState state = part_rows[part * rows + row];
     return state.sum * exp2f(all.offset - state.offset);
@@ -29,7 +31,8 @@ extern "C" __global__ void merge_parts(const float4* part_o, const RowState* par
   for (int part = 0; part < parts; ++part) {
     const float share = weight(part) * all.normalizer();
     const float4 x = part_o[part * rows * row_vectors + index];
-    sum = {fmaf(share, x.x, sum.x), fmaf(share, x.y, sum.y), fmaf(share, x.z, sum.z), fmaf(share, x.w, sum.w)};
+    sum = {fmaf(share, x.x, sum.x), fmaf(share, x.y, sum.y), fmaf(share, x.z, sum.z),
+           fmaf(share, x.w, sum.w)};
   }
   o[4 * index] = narrow<ELEMENT>(sum.x);
   o[4 * index + 1] = narrow<ELEMENT>(sum.y);

@@ -28,7 +28,8 @@ extern "C" __global__ void __launch_bounds__(kWarpgroup)
     ptx::mbarrier_init(&shared.landed, 1);
     ptx::fence_async_proxy();
     ptx::mbarrier_arrive_expect(&shared.landed, sizeof(KeyTile));
-    load_tile<float>(shared.tile, blockIdx.x % 2 ? v : k, {tile * KEYS, head % kv_heads, head / kv_heads}, &shared.landed);
+    load_tile<float>(shared.tile, blockIdx.x % 2 ? v : k,
+                     {tile * KEYS, head % kv_heads, head / kv_heads}, &shared.landed);
   }
   __syncthreads();
   ptx::mbarrier_wait(&shared.landed, 0);

@@ -7,30 +7,40 @@
 #include "common/split.cuh"
 #include "common/tile.cuh"
 #include "ptx/barrier.cuh"
+#include "ptx/wgmma.cuh"
 
 // What a consumer must know about a split tile.
 struct alignas(16) TileNote {
   SplitScale scale;
   float largest;      // Before scaling.
-  int faint_channel;  // Whether a channel that is not zero lies wholly below the split's range.
+  int faint_channel;  // Whether a nonzero channel lies wholly below the split's range: a byte a
+                      // warp.
 };
 
-// Where the four warps pool their findings. Magnitudes are compared by their bits.
+// Where the four warps pool their findings.
 struct alignas(16) SplitExchange {
-  unsigned largest[4];
-  unsigned faintest[4];  // The least channel maximum, minus one so that zero never wins.
+  float largest[4];
 };
+
+// threadIdx.x, hidden from the compiler. It would otherwise compute all the swizzled addresses of a
+// loop's body once, and keep each in a register.
+__device__ __forceinline__ unsigned opaque_thread() {
+  uint32_t thread[1] = {threadIdx.x};
+  ptx::pin_registers(thread);
+  return thread[0];
+}
 
 // A whole warpgroup calls this. `exchange` must differ from that of the call before.
 //
 // A warp takes a quarter of the channels and a lane takes every 32nd row: the swizzle then keeps
-// 16-byte accesses free of bank conflicts, and a channel's maximum is one warp reduction.
+// 16-byte accesses free of bank conflicts, and keeps each channel within one warp.
 template <int kRows, int kRowBytes>
-__device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNote& note, SplitExchange& exchange, int barrier) {
+__device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNote& note,
+                                           SplitExchange& exchange, int barrier) {
   constexpr int kChannels = kRowBytes / sizeof(float) / 4;
   constexpr int kLaneRows = kRows / kWarp;
   static_assert(kChannels % 8 == 0 && kRows % kWarp == 0);
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp % 4;
+  const unsigned thread = opaque_thread(), lane = thread % kWarp, warp = thread / kWarp % 4;
   const int first = warp * kChannels;
 
   // Rows 32 apart swizzle alike. Saying so saves an address register for each.
@@ -48,25 +58,49 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNot
     }
   }
 
-  unsigned largest = 0, faintest = ~0u;
+  const auto lane_largest = [&](int c) {
+    float largest = fmaxf(fabsf(x[0][c]), fabsf(x[1][c]));
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c) {
-    float own = fmaxf(fabsf(x[0][c]), fabsf(x[1][c]));
+    for (int r = 2; r < kLaneRows; ++r) largest = fmaxf(largest, fabsf(x[r][c]));
+    return largest;
+  };
+  float largest = lane_largest(0), faintest = largest;
 #pragma unroll
-    for (int r = 2; r < kLaneRows; ++r) own = fmaxf(own, fabsf(x[r][c]));
-    const unsigned channel = __reduce_max_sync(kAllLanes, bit_cast<unsigned>(own));
-    largest = max(largest, channel);
-    faintest = min(faintest, channel - 1);
+  for (int c = 1; c < kChannels; ++c) {
+    largest = fmaxf(largest, lane_largest(c));
+    faintest = fminf(faintest, lane_largest(c));
   }
-  if (lane == 0) {
-    exchange.largest[warp] = largest;
-    exchange.faintest[warp] = faintest;
-  }
+  // Magnitudes order as their bits do, and integers have a reduction in one instruction.
+  largest = bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<unsigned>(largest)));
+  if (lane == 0) exchange.largest[warp] = largest;
   ptx::named_sync(barrier, kWarpgroup);  // From here on the floats may be overwritten.
 
-  const uint4 tops = reinterpret_cast<const uint4&>(exchange.largest);
-  const float top = bit_cast<float>(max(max(tops.x, tops.y), max(tops.z, tops.w)));
+  const float4 tops = reinterpret_cast<const float4&>(exchange.largest);
+  const float top = fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w));
   const SplitScale scale = split_scale(top);
+
+  // Nearly always, some lane's rows alone show that no channel is faint.
+  bool faint = false;
+  if (!__any_sync(kAllLanes, faintest >= top * kSplitRange)) {
+    // Keeping each channel's maximum from above would take more registers than there are.
+#pragma unroll
+    for (auto& row : x) ptx::pin_registers(row);
+    unsigned nonzero = 0, strong = 0;  // A bit for each channel.
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      nonzero |= unsigned(lane_largest(c) > 0) << c;
+      strong |= unsigned(lane_largest(c) >= top * kSplitRange) << c;
+    }
+    faint = __reduce_or_sync(kAllLanes, nonzero) & ~__reduce_or_sync(kAllLanes, strong);
+  }
+  if (lane == 0) {
+    reinterpret_cast<uint8_t*>(&note.faint_channel)[warp] = faint;
+    if (warp == 0) {
+      note.scale = scale;
+      note.largest = top;
+    }
+  }
+
 #pragma unroll
   for (int c = 0; c < kChannels; c += 8) {
 #pragma unroll
@@ -81,11 +115,6 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNot
       chunk(r, byte) = hi;
       chunk(r, byte + kRowBytes / 2) = lo;
     }
-  }
-  // The last warp, because the first has the loads to issue.
-  if (warp == 3 && lane == 0) {
-    const uint4 least = reinterpret_cast<const uint4&>(exchange.faintest);
-    note = {scale, top, min(min(least.x, least.y), min(least.z, least.w)) < bit_cast<unsigned>(top * kSplitRange)};
   }
   ptx::fence_async_proxy();
 }

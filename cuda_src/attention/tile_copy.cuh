@@ -19,6 +19,14 @@ __device__ __forceinline__ void load_tile(Tile<kRows, kRowBytes>& tile, const pt
   }
 }
 
+// Brings into L2 what load_tile will want.
+template <class Element, class Target>
+__device__ __forceinline__ void prefetch_tile(const ptx::TensorMap& map, Corner at) {
+#pragma unroll
+  for (int panel = 0; panel < Target::kPanels; ++panel)
+    ptx::tma_prefetch(&map, panel * kPanelBytes / sizeof(Element), at.row, at.head, at.batch);
+}
+
 template <class Element, int kRows, int kRowBytes>
 __device__ __forceinline__ void store_tile(const ptx::TensorMap& map, Corner at,
                                            Tile<kRows, kRowBytes>& tile) {

@@ -26,6 +26,13 @@ __device__ __forceinline__ void tma_load(void* tile, const TensorMap* map, Mbarr
       : "memory");
 }
 
+// Asks for one box of a four-axis tensor to be brought into L2.
+__device__ __forceinline__ void tma_prefetch(const TensorMap* map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+               "r"(x), "r"(y), "r"(z), "r"(w)
+               : "memory");
+}
+
 // Starts a copy of one box to a four-axis tensor. Elements outside the tensor are dropped.
 __device__ __forceinline__ void tma_store(const TensorMap* map, const void* tile, int x, int y,
                                           int z, int w) {

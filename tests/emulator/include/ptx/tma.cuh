@@ -11,6 +11,8 @@ struct alignas(64) TensorMap {
 
 inline void tma_prefetch_map(const TensorMap*) {}
 
+inline void tma_prefetch(const TensorMap*, int, int, int, int) {}
+
 inline void tma_load(void* tile, const TensorMap* map, Mbarrier* barrier, int x, int y, int z,
                      int w) {
   const int corner[] = {x, y, z, w};

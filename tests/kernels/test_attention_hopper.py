@@ -1,0 +1,197 @@
+"""The Hopper forward kernel's own: its variants, its parts, and what it hands to the portable one."""
+
+import numpy as np
+import pytest
+
+from cudaops_cli import kernels, ops
+from cudaops_cli.gpu.plan import Traits
+from cudaops_cli.ops import sizes
+from tests.kernels import harness
+from tests.kernels.attention_cases import BANDS, as_views, changed, check, with_mask
+
+pytestmark = pytest.mark.hopper
+
+H100 = Traits("H100", (9, 0), 132, 227 * 1024)
+
+
+def case(shape, dtype="float32", **options):
+    return harness.case("flash-attn", shape, dtype, wanted=("o", "lse"), **options)
+
+
+def who_ran(gpu, case):
+    """Check every Hopper plan, and give the set of families that did the work."""
+    terms = {"lse": np.ones(case.call.outputs["lse"].shape)}
+    return {x.ran for x in harness.check_every_plan(gpu, case, "hopper", terms=terms).values()}
+
+
+def first_plan(shape, dtype="float32", **options):
+    call = sizes.from_shape(ops.find("flash-attn"), shape, options, dtype)
+    return next(kernels.plans(call.problem, H100))
+
+
+def sources(plan):
+    return [launch.kernel.source.removeprefix("attention/") for launch in plan.launches]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "value_depth"),
+    [
+        *(("float32", d, dv) for d, dv in [(32, 4), (36, 64), (64, 68), (128, 128)]),
+        *(("bfloat16", d, dv) for d, dv in [(32, 8), (40, 64), (128, 72), (136, 256)]),
+        ("float16", 64, 64),
+    ],
+)
+def test_every_depth(gpu, dtype, depth, value_depth):
+    shape = f"B=3,Nq=200,Nk=270,d={depth},dv={value_depth}"
+    assert who_ran(gpu, case(shape, dtype)) == {"hopper"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "family"),
+    [
+        ("float32", 128, "hopper"),
+        ("float32", 132, "portable"),
+        ("float32", 6, "portable"),  # TMA needs rows on 16-byte boundaries.
+        ("bfloat16", 8, "hopper"),
+        ("bfloat16", 12, "portable"),
+    ],
+)
+def test_which_depths_it_takes(dtype, depth, family):
+    assert first_plan(f"2,100,{depth}", dtype).family == family
+
+
+def test_it_leaves_masks_and_odd_scales_to_the_portable_kernel(gpu):
+    small = case("1,40,8")
+    assert check(gpu, with_mask(small, (40, 40), "bool"), None).ran == "portable"
+    for scale in (0, -1, 1e-13):
+        assert check(gpu, case("1,40,8", scale=scale), None).ran == "portable"
+
+
+@pytest.mark.parametrize(
+    ("shape", "presplit"),
+    [
+        ("13600,128,32", False),
+        ("800,512,64", False),
+        ("30,8192,32", True),
+        ("100,2048,64", True),
+        ("B=64,H=8,Nq=1,Nk=8192,d=64", False),
+    ],
+)
+def test_keys_are_split_beforehand_if_many_blocks_read_them(shape, presplit):
+    assert ("split_keys.cu" in sources(first_plan(shape))) == presplit
+
+
+@pytest.mark.parametrize(
+    ("heads", "keys", "cut"), [(66, 1024, True), (67, 1024, False), (66, 1023, False)]
+)
+def test_keys_are_cut_into_parts_if_the_gpu_would_idle(heads, keys, cut):
+    plan = first_plan(f"B={heads},Nq=1,Nk={keys},d=128", "bfloat16")
+    assert ("merge_parts.cu" in sources(plan)) == cut
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ("B=1,H=4,Hkv=1,Nq=1,Nk=2100,d=32", {}),
+        ("B=2,Nq=70,Nk=1100,d=24", BANDS["bottom-right"]),
+        ("B=1,Nq=3,Nk=2100,d=32", {"window": (1600, 0), "causal_align": "bottom-right"}),
+    ],
+)
+def test_parts(gpu, dtype, shape, options):
+    few = case(shape, dtype, **options)
+    assert all("merge_parts.cu" in sources(plan) for plan in harness.plans(gpu, few, "hopper"))
+    assert who_ran(gpu, few) == {"hopper"}
+    harness.check_same_bits(gpu, few, "hopper")
+
+
+def test_a_fault_in_one_part_reaches_the_portable_kernel(gpu):
+    few = case("B=2,Nq=2,Nk=1100,d=32")
+    few.inputs["v"][1, 1000, 0] = np.inf
+    assert who_ran(gpu, few) == {"hopper+portable"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("band", [{}, *BANDS.values()], ids=["none", *BANDS])
+def test_grouped_heads_and_bands(gpu, dtype, band):
+    assert who_ran(gpu, case("B=2,H=4,Hkv=2,Nq=210,Nk=280,d=8", dtype, **band)) == {"hopper"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_soft_cap(gpu, dtype):
+    assert who_ran(gpu, case("2,200,32", dtype, softcap=4, causal=True)) == {"hopper"}
+
+
+@pytest.mark.parametrize(("dtype", "padding"), [("float32", 4), ("bfloat16", 8)])
+def test_views(gpu, dtype, padding):
+    assert who_ran(gpu, as_views(case("B=2,H=4,Hkv=2,N=70,d=16", dtype), padding)) == {"hopper"}
+
+
+@pytest.mark.parametrize("kind", ["low-scores", "tiny", "huge", "unbalanced", "positive"])
+def test_magnitude_alone_needs_no_fallback(gpu, kind):
+    assert who_ran(gpu, case("1,300,32", kind=kind)) == {"hopper"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("growth", [0.02, 0.5])
+def test_scores_that_grow_from_tile_to_tile(gpu, dtype, growth):
+    rising = case("B=5,Nq=8,Nk=600,d=64", dtype)
+    rising.inputs["q"][..., 0] = 8
+    rising.inputs["k"][..., 0] = growth * np.arange(600)
+    assert who_ran(gpu, rising) == {"hopper"}
+
+
+@pytest.mark.parametrize("factors", [(1, 1e3, 1e-3, 1), (0, 1, 0, 1e-2), (1e-30, 1e-30, 0, 1e-29)])
+def test_each_tile_of_values_has_its_own_scale(gpu, factors):
+    uneven = case("B=5,Nq=8,Nk=512,d=32", scale=0.01)
+    uneven.inputs["v"] *= np.repeat(np.float32(factors), 128)[:, None]
+    assert who_ran(gpu, uneven) == {"hopper"}
+
+
+def test_zeros_need_no_fallback(gpu):
+    zeros = case("5,140,32")
+    zeros.inputs["q"][0] = zeros.inputs["k"][1] = zeros.inputs["v"][2] = 0
+    zeros.inputs["v"][3, :, 5] = zeros.inputs["q"][4, 7] = 0
+    assert who_ran(gpu, zeros) == {"hopper"}
+
+
+def faint_channel(q, k, v):
+    v[:, 21] *= 1e-9
+
+
+def huge_value_that_no_query_weighs(q, k, v):
+    q[:, 0], k[5, 0], v[5] = 10, -100, 1e10
+
+
+def huge_key_channel_that_no_query_uses(q, k, v):
+    q[:, 3] = 0
+    k[:, 3] *= 1e9
+
+
+def huge_query_channel_that_no_key_uses(q, k, v):
+    huge_key_channel_that_no_query_uses(k, q, v)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        faint_channel,
+        huge_value_that_no_query_weighs,
+        huge_key_channel_that_no_query_uses,
+        huge_query_channel_that_no_key_uses,
+    ],
+)
+def test_what_the_split_cannot_hold_goes_to_the_portable_kernel(gpu, spoil):
+    mixed = case("3,140,32")
+    spoil(*(mixed.inputs[name][1] for name in "qkv"))
+    assert who_ran(gpu, mixed) == {"hopper+portable"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_nan_that_the_band_hides_stays_hidden(gpu, dtype):
+    causal = case("1,140,32", dtype, causal=True)
+    k = causal.inputs["k"].copy()
+    k[0, 100, 0] = np.nan
+    o = harness.run(gpu, changed(causal, k=k)).outputs["o"].astype(np.float32)
+    assert np.isfinite(o[0, :100]).all()
+    assert np.isnan(o[0, 100:]).all()

@@ -196,8 +196,9 @@ class Consumer {
     const bool ends = last_seen(first_query_) < first_key + kKeys - 1;
     const bool begins = first_query_ + kWgmmaRows - 1 + shape_.lowest > first_key;
     if (!ends && !begins) return;
-    const int query[2] = {first_query_ + thread_row(0), first_query_ + thread_row(1)};
-    const int key = first_key + thread_column();
+    const Seat seat;
+    const int query[2] = {first_query_ + seat.row(0), first_query_ + seat.row(1)};
+    const int key = first_key + seat.column();
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       if (column_of(i) > last_seen(query[row_of(i)]) - key) s[i] = -INFINITY;

@@ -39,7 +39,7 @@ constexpr int kThreads = kWarpgroups * kWarpgroup;
 constexpr int kAllRegisters = 65536 / kThreads / 8 * 8 * kWarpgroups;
 constexpr int kLoaderRegisters = 24;
 constexpr int kSplitterValues = kKeys * kDepth / kWarpgroup;
-constexpr int kSplitterRegisters = kSplitsHere ? kSplitterValues + (kDepth < 128 ? 40 : 48) : 0;
+constexpr int kSplitterRegisters = kSplitsHere ? kSplitterValues + 40 : 0;
 constexpr int kConsumerRegisters =
     (kAllRegisters - kLoaderRegisters - kSplitterRegisters) / kConsumers / 8 * 8;
 

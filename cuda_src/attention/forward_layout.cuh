@@ -100,12 +100,14 @@ __host__ __device__ constexpr int byte_of(int piece, int channel) {
 class Seat {
  public:
   __device__ __forceinline__ int warp_row() const { return thread_ / kWarp % 4 * 16; }
+  __device__ __forceinline__ int row(int r) const { return warp_row() + r * 8 + lane() / kQuad; }
+  __device__ __forceinline__ int column() const { return lane() % kQuad * 2; }
 
   // Floats i and i + 1 of the accumulator layout.
   template <class AnyTile>
   __device__ __forceinline__ float2& pair(AnyTile& tile, int top, int i) const {
-    const int row = top + warp_row() + row_of(i) * 8 + lane() / kQuad;
-    return tile.template at<float2>(row, (lane() % kQuad * 2 + column_of(i)) * sizeof(float));
+    return tile.template at<float2>(top + row(row_of(i)),
+                                    (column() + column_of(i)) * sizeof(float));
   }
 
   // What this lane names to load or store the warp's 16 x 16 operands that start at `byte`.
@@ -116,7 +118,7 @@ class Seat {
 
  private:
   __device__ __forceinline__ unsigned lane() const { return thread_ % kWarp; }
-  unsigned thread_ = opaque_thread();
+  unsigned thread_ = opaque(threadIdx.x);
 };
 
 // An item passes through the ring as its queries, then K and V of each tile in turn.

@@ -55,7 +55,7 @@ __device__ __forceinline__ void send_rows(const Results& results, const Shape& s
                                           const RowState (&rows)[2], const bool (&trusted)[2]) {
   const int64_t head = int64_t(corner.batch) * shape.batch_heads + corner.head;
   // The first two lanes of a quad take a row each.
-  const int r = threadIdx.x % kQuad, query = corner.row + thread_row(r);
+  const int r = threadIdx.x % kQuad, query = corner.row + Seat().row(r);
   const bool mine = r < 2 && query < shape.queries;
 
   const bool redo = __any_sync(kAllLanes, mine && !(r ? trusted[1] : trusted[0]));

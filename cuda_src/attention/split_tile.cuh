@@ -4,10 +4,10 @@
 // has its own scale, so no pass over the whole tensor has to come first.
 #pragma once
 
+#include "common/opaque.cuh"
 #include "common/split.cuh"
 #include "common/tile.cuh"
 #include "ptx/barrier.cuh"
-#include "ptx/wgmma.cuh"
 
 // What a consumer must know about a split tile.
 struct alignas(16) TileNote {
@@ -22,14 +22,6 @@ struct alignas(16) SplitExchange {
   float largest[4];
 };
 
-// threadIdx.x, hidden from the compiler. It would otherwise compute all the swizzled addresses of a
-// loop's body once, and keep each in a register.
-__device__ __forceinline__ unsigned opaque_thread() {
-  uint32_t thread[1] = {threadIdx.x};
-  ptx::pin_registers(thread);
-  return thread[0];
-}
-
 // A whole warpgroup calls this. `exchange` must differ from that of the call before.
 //
 // A warp takes a quarter of the channels and a lane takes every 32nd row: the swizzle then keeps
@@ -40,7 +32,7 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNot
   constexpr int kChannels = kRowBytes / sizeof(float) / 4;
   constexpr int kLaneRows = kRows / kWarp;
   static_assert(kChannels % 8 == 0 && kRows % kWarp == 0);
-  const unsigned thread = opaque_thread(), lane = thread % kWarp, warp = thread / kWarp % 4;
+  const unsigned thread = opaque(threadIdx.x), lane = thread % kWarp, warp = thread / kWarp % 4;
   const int first = warp * kChannels;
 
   // Rows 32 apart swizzle alike. Saying so saves an address register for each.
@@ -58,17 +50,14 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNot
     }
   }
 
-  const auto lane_largest = [&](int c) {
-    float largest = fmaxf(fabsf(x[0][c]), fabsf(x[1][c]));
+  float largest = 0, faintest = INFINITY;  // Of this lane's maxima of the channels.
 #pragma unroll
-    for (int r = 2; r < kLaneRows; ++r) largest = fmaxf(largest, fabsf(x[r][c]));
-    return largest;
-  };
-  float largest = lane_largest(0), faintest = largest;
+  for (int c = 0; c < kChannels; ++c) {
+    float channel = fabsf(x[0][c]);
 #pragma unroll
-  for (int c = 1; c < kChannels; ++c) {
-    largest = fmaxf(largest, lane_largest(c));
-    faintest = fminf(faintest, lane_largest(c));
+    for (int r = 1; r < kLaneRows; ++r) channel = fmaxf(channel, fabsf(x[r][c]));
+    largest = fmaxf(largest, channel);
+    faintest = fminf(faintest, channel);
   }
   // Magnitudes order as their bits do, and integers have a reduction in one instruction.
   largest = bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<unsigned>(largest)));
@@ -82,14 +71,12 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNot
   // Nearly always, some lane's rows alone show that no channel is faint.
   bool faint = false;
   if (!__any_sync(kAllLanes, faintest >= top * kSplitRange)) {
-    // Keeping each channel's maximum from above would take more registers than there are.
-#pragma unroll
-    for (auto& row : x) ptx::pin_registers(row);
     unsigned nonzero = 0, strong = 0;  // A bit for each channel.
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      nonzero |= unsigned(lane_largest(c) > 0) << c;
-      strong |= unsigned(lane_largest(c) >= top * kSplitRange) << c;
+    for (int i = 0; i < kLaneRows * kChannels; ++i) {
+      const int r = i / kChannels, c = i % kChannels;
+      if (x[r][c] != 0) nonzero |= 1u << c;
+      if (fabsf(x[r][c]) >= top * kSplitRange) strong |= 1u << c;
     }
     faint = __reduce_or_sync(kAllLanes, nonzero) & ~__reduce_or_sync(kAllLanes, strong);
   }

@@ -258,7 +258,7 @@ def _attend(work: _Work) -> Launch:
             SOFTCAP=problem.softcap is not None,
             **dict(config.extra),
         ),
-        # The fewest blocks that finish as soon as more would: each then gets its first tiles sooner.
+        # The fewest blocks that end as soon as more would: each gets its first tiles sooner.
         grid=(ceil_div(runs, ceil_div(runs, work.multiprocessors)),),
         threads=128 * (config.consumers + 1 + splits_here),
         arguments=(sources, shape, (o, *map(Pointer, others))),

@@ -1,4 +1,4 @@
-"""The Hopper forward kernel's own: its variants, its parts, and what it hands to the portable one."""
+"""The Hopper forward kernel's own: its variants, its parts, and what it hands on for repair."""
 
 import numpy as np
 import pytest

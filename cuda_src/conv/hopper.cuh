@@ -22,10 +22,8 @@ constexpr int kPieces = kSplit ? 2 : 1;  // The high piece comes first.
 constexpr int kChunk = kPanelBytes / sizeof(Piece);  // The depth of one stage.
 constexpr int kChunkSteps = kChunk / kWgmmaDepth;
 
-// Two warpgroups multiply, and two load. A loader holds 64 values in flight.
-constexpr int kConsumers = 2 * kWarpgroup, kThreads = 4 * kWarpgroup;
-constexpr int kConsumerWarps = kConsumers / kWarp;
-constexpr int kConsumerRegisters = 160, kLoaderRegisters = 96;
+// The first warpgroups, the consumers, multiply. The rest load.
+constexpr int kThreads = 4 * kWarpgroup;
 constexpr int kConsumerBarrier = 1;
 
 // The warp's number, in a form that the compiler knows to be the same in every lane.
@@ -51,7 +49,7 @@ __device__ __forceinline__ int peel(int& index, const Divisor& radix) {
 // The value `count` planes on, where a plane has this many elements.
 template <class Value>
 __device__ __forceinline__ Value& planes_on(Value* start, int count, int plane) {
-  return *reinterpret_cast<Value*>((char*)start + count * uint64_t(uint32_t(plane * sizeof(T))));
+  return *reinterpret_cast<Value*>((char*)start + int64_t(plane) * (count * int(sizeof(T))));
 }
 
 struct Pixel {
@@ -101,8 +99,14 @@ struct Window {
             outside | padded(g.y, top) | padded(g.x, left) << Term::kFirstColumnBit};
   }
 
+  __device__ __forceinline__ bool has(Term term) const { return !(outside & term.bits); }
+
+  __device__ __forceinline__ const Word* at(Term term) const {
+    return reinterpret_cast<const Word*>(corner + term.offset);
+  }
+
   __device__ __forceinline__ Word operator[](Term term) const {
-    return outside & term.bits ? Word{} : *reinterpret_cast<const Word*>(corner + term.offset);
+    return has(term) ? *at(term) : Word{};
   }
 
  private:
@@ -142,11 +146,11 @@ struct RowCheck {
 };
 
 // Every consumer calls this last, to leave the block's fallback flag.
-__device__ __forceinline__ void publish_flag(bool failed, int (&votes)[kConsumerWarps],
-                                             int* flags) {
+template <int kWarps>
+__device__ __forceinline__ void publish_flag(bool failed, int (&votes)[kWarps], int* flags) {
   const int vote = __any_sync(kAllLanes, failed);
   if (threadIdx.x % kWarp == 0) votes[threadIdx.x / kWarp] = vote;
-  ptx::named_sync(kConsumerBarrier, kConsumers);
+  ptx::named_sync(kConsumerBarrier, kWarps * kWarp);
   if (threadIdx.x > 0) return;
   int flag = 0;
   for (const int other : votes) flag |= other;

@@ -3,25 +3,31 @@
 
 #include "conv/hopper.cuh"
 
-constexpr int kTilePixels = 2 * kWgmmaRows, kColumns = COLUMNS;
-constexpr int kWeightStages = WEIGHT_STAGES, kPatchStages = kSplit ? 2 : 4, kFinishStages = 2;
-constexpr int kPatchWarps = 7;
+// Loaders that only start copies need few registers, which leaves enough for a third consumer.
+constexpr bool kCopies = COPIES;
+constexpr int kConsumerWarps = (kCopies ? 3 : 2) * kWarpgroup / kWarp;
+constexpr int kPatchWarps = kThreads / kWarp - kConsumerWarps - 1;  // One more brings weights.
+#ifndef CREGS
+#define CREGS 152
+#endif
+constexpr int kConsumerRegisters = kCopies ? CREGS : 160, kLoaderRegisters = kCopies ? 512 - 3 * CREGS : 96;
+
+constexpr int kWarpPixels = 16, kTilePixels = kConsumerWarps * kWarpPixels, kColumns = COLUMNS;
+constexpr int kWeightStages = WEIGHT_STAGES, kPatchStages = PATCH_STAGES, kFinishStages = 2;
 constexpr int kMostTaps = 64, kMostPhases = 16, kMostFoldedTerms = 256;
 
-// A pixel's row holds its pieces and then its scale. The odd count of 16-byte cells spreads
-// consecutive rows over all banks.
-constexpr int kCell = sizeof(uint4), kCells = kPanelBytes / kCell;
-constexpr int kScaleByte = kPieces * kPanelBytes, kRowBytes = kScaleByte + kCell;
-
-// float32 takes a tile's columns a span at a time, to leave registers for each chunk's own sum.
-constexpr int kWidestSpan = kSplit ? 64 : 128;
-constexpr int kSpan = kColumns < kWidestSpan ? kColumns : kWidestSpan, kSpans = kColumns / kSpan;
+// float32 takes a wide tile in two spans, to leave registers for each chunk's own sum.
+constexpr int kSpans = kSplit && kColumns > 96 ? 2 : 1, kSpan = kColumns / kSpans;
 
 struct Tap {
   int index;                     // In the packed weights.
   int slot;                      // Where the tile's first pixel reads the patch.
   int top, height, left, width;  // The raster's pixels for which it lies inside the source.
   int closes;                    // Whether it is the last of its group.
+
+  __device__ __forceinline__ bool reaches(Pixel pixel) const {
+    return within(pixel.y - top, height) & within(pixel.x - left, width);
+  }
 };
 
 struct Group {
@@ -39,9 +45,9 @@ struct Phase {
 // Raster pixel (y, x) of a phase is at (y * step_y + phase.y, x * step_x + phase.x).
 struct Planes {
   int count, height, width, step_y, step_x;
-};
 
-enum class Reading : int { kSingle, kPaired, kFolded };
+  __device__ __forceinline__ int size() const { return height * width; }
+};
 
 // The last two serve the transpose of a stride of 2, and write a 2x2 square for each pixel.
 enum class Writing : int {
@@ -51,13 +57,15 @@ enum class Writing : int {
   kMerged,  // Columns 4c to 4c + 3 are the four phases of plane c.
 };
 
+constexpr int kFolded = 0;
+
 struct Schedule {
   Raster raster;
   Planes source, target;
   Divisor phase_count, column_tiles;
   int items, chunks;
-  int slots;  // In a patch: a whole number of units, each of which one warp fills.
-  Reading reading;
+  int slots, patch_bytes;  // A slot holds one pixel.
+  int run;                 // How many adjacent pixels one read may take, or kFolded.
   Writing writing;
   int columns;
   Phase phases[kMostPhases];
@@ -86,25 +94,41 @@ using Weights = Tile<kPieces * kColumns, kPanelBytes>;
 struct Shared {
   Weights weights[kWeightStages];
   Finish finish[kFinishStages][kColumns];
-  Term terms[kMostFoldedTerms];
   Signal<kWeightStages> weights_full, weights_free;
   Signal<kPatchStages> patch_full, patch_free;
   Signal<kFinishStages> finish_full, finish_free;
   int votes[kConsumerWarps];
 };
-static_assert(sizeof(Shared) <= sizeof(Shared::weights) + 7 * 1024, "the plan reserves this much");
+static_assert(sizeof(Shared) <= sizeof(Shared::weights) + 3 * 1024, "the plan reserves this much");
 
-// The patches follow Shared, and each opens with a row of zeros.
-constexpr int kSkewRows = 4;
-
+// The patches follow Shared, and a folded filter's terms follow them.
 __device__ __forceinline__ unsigned char* patch_at(Shared& shared, const Schedule& s, int stage) {
-  return reinterpret_cast<unsigned char*>(&shared + 1) +
-         stage * (1 + s.slots + kSkewRows) * kRowBytes;
+  return reinterpret_cast<unsigned char*>(&shared + 1) + stage * s.patch_bytes;
 }
 
-// For paired stores a consumer's two rows are adjacent pixels and ldmatrix reads every other slot.
-// So odd slots are then kept apart from even ones, and half the banks out of step.
-__device__ __forceinline__ int row_offset(const Schedule& s, int slot) {
-  const int paired = s.writing == Writing::kPaired, odd = slot & paired;
-  return (1 + (slot >> paired) + odd * (s.slots / 2 + kSkewRows)) * kRowBytes;
+__device__ __forceinline__ Term* folded_terms(Shared& shared, const Schedule& s) {
+  return reinterpret_cast<Term*>(patch_at(shared, s, kPatchStages));
 }
+
+// Where a chunk of the raster's pixel starts in a group's phase of the source. No tap picks a slot
+// outside the source, so those may hold any real pixel.
+__device__ __forceinline__ const Word* find_source(const Word* source, const Schedule& s,
+                                                   const Group& group, int index, int chunk) {
+  const Planes& planes = s.source;
+  const Pixel pixel = s.raster[min(max(index, 0), s.raster.pixels - s.run)];
+  const int y = min(pixel.y * planes.step_y + group.y, planes.height - 1);
+  const int x = min(pixel.x * planes.step_x + group.x, planes.width - 1);
+  return source + int64_t(pixel.image) * (planes.count * planes.size()) +
+         (chunk * kChunk * planes.size() + y * planes.width + x);
+}
+
+// The tile's pixel in row 8h + r of a warp's sums.
+__device__ __forceinline__ int tile_pixel(const Schedule& s, int warp, int h, int r) {
+  return kWarpPixels * warp + (s.writing == Writing::kPaired ? 2 * r + h : 8 * h + r);
+}
+
+// One tap and chunk of a warp's pixels, as wgmma's A.
+struct Fragments {
+  uint32_t pieces[kPieces][kChunkSteps][4];
+  float scales[2];  // Of this thread's two rows.
+};

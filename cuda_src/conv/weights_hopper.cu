@@ -16,6 +16,8 @@
 // Macros: ELEMENT; FILTERS, 64 or 128.
 #include "conv/rows.cuh"
 
+constexpr int kConsumers = 2 * kWarpgroup, kConsumerWarps = kConsumers / kWarp;
+constexpr int kConsumerRegisters = 160, kLoaderRegisters = 96;
 constexpr int kFilters = FILTERS, kTerms = kRows - kFilters;
 constexpr int kStages = kSplit ? 2 : 5;  // What shared memory leaves to L1 holds loads in flight.
 constexpr int kLoaderWarps = (kThreads - kConsumers) / kWarp;

@@ -5,20 +5,22 @@
 
 namespace ptx {
 
-// Starts a copy of 8 or 16 aligned bytes. Unless `real`, zeros land and `source` is not read.
+// Starts a copy of 4, 8 or 16 aligned bytes. Unless `real`, zeros land and `source` is not read.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(void* target, const void* source, bool real) {
-  static_assert(kBytes == 8 || kBytes == 16);
-  const uint32_t address = shared_address(target), size = real ? kBytes : 0;
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
+#define COPY(LEVEL)                                                                       \
+  asm volatile("{\n.reg .pred ignore;\nsetp.eq.b32 ignore, %2, 0;\n"                      \
+               "cp.async." LEVEL ".shared.global [%0], [%1], %3, ignore;\n}"              \
+               :                                                                          \
+               : "r"(shared_address(target)), "l"(source), "r"(int(real)), "n"(kBytes)    \
+               : "memory")
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-                 "r"(size)
-                 : "memory");
+    COPY("cg");  // Only this size can bypass L1.
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(address), "l"(source),
-                 "r"(size)
-                 : "memory");
+    COPY("ca");
   }
+#undef COPY
 }
 
 // Arrives at the barrier once this thread's copies have landed.

@@ -11,8 +11,8 @@ def plans(problem: Convolution, traits: Traits) -> Iterator[Plan]:
     """Every plan that applies, the fastest first."""
     work = conv_apply_hopper.Work(problem, transposed=False)
     if traits.hopper and work.suits:
-        for columns in conv_apply_hopper.widths(work, traits):
+        for tile in conv_apply_hopper.tiles(work, traits):
             steps = conv_hopper.Steps(traits)
-            conv_apply_hopper.add(steps, work, columns)
-            yield steps.plan(f"y 128x{columns}")
+            conv_apply_hopper.add(steps, work, tile)
+            yield steps.plan(f"y {tile}")
     yield Plan("portable", "fma", (conv_portable.apply(problem, traits, transposed=False),))

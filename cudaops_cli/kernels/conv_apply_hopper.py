@@ -21,23 +21,18 @@ from cudaops_cli.kernels.conv_schedule import Schedule
 from cudaops_cli.kernels.divisor import divisor
 from cudaops_cli.ops.problems import Convolution
 
-_TILE_PIXELS = 128
 MOST_TAPS = 64
 MOST_PHASES = 16
 MOST_FOLDED_TERMS = 256
 LEAST_TARGETS = 3  # With fewer, a pixel's results too often all cancel and call the fallback.
 _MOST_HALO = 128
-_RESERVED_BYTES = 7 * 1024  # Shared memory beside the weights and patches.
-_SPARE_ROWS = 5  # In a patch, beside its pixels.
+_RESERVED_BYTES = 3 * 1024  # Shared memory beside the weights and patches.
+_TERM_BYTES = 8
+_SPARE_ROWS = 5  # In a turned patch, beside its pixels.
 MOST_MERGED_PLANES = 8
 
-# The values of the kernel's Reading and Writing.
-_SINGLE, _PAIRED, _FOLDED = range(3)
-_SPREAD, _MERGED = 2, 3
-
-# Pieces -> the tile's columns -> stages of weights.
-_WEIGHT_STAGES = {2: {32: 4, 64: 4, 128: 3}, 1: {32: 6, 64: 6, 128: 4}}
-_PATCH_STAGES = {2: 2, 1: 4}
+_SINGLE, _PAIRED, _SPREAD, _MERGED = range(4)  # The kernel's Writing.
+_FOLDED = 0  # In place of a run's length.
 
 
 class Work(NamedTuple):
@@ -114,29 +109,64 @@ class Work(NamedTuple):
         )
 
 
-def widths(work: Work, traits: Traits) -> list[int]:
-    """The tile widths worth trying, the fastest first."""
+class Tile(NamedTuple):
+    """The kernel's macros."""
+
+    pieces: int
+    copies: bool
+    columns: int
+    weight_stages: int
+    patch_stages: int
+
+    def __str__(self) -> str:
+        return f"{self.pixels}x{self.columns}"
+
+    @property
+    def pixels(self) -> int:
+        """Its height."""
+        return 192 if self.copies else 128
+
+    def patch_bytes(self, slots: int) -> int:
+        """The shared memory of a patch of this many pixels."""
+        if self.copies:
+            return slots * self.pieces * ROW_BYTES
+        return (slots + _SPARE_ROWS) * (ROW_BYTES + 16)
+
+    def shared_bytes(self, slots: int) -> int:
+        """That of the block, but for a folded filter's terms."""
+        weights = self.weight_stages * self.pieces * self.columns * ROW_BYTES
+        return weights + _RESERVED_BYTES + self.patch_stages * self.patch_bytes(slots)
+
+
+def tiles(work: Work, traits: Traits) -> list[Tile]:
+    """The tiles worth trying, the fastest first."""
+    pieces, plain = conv_hopper.pieces(work.conv), _schedule(work, _MOST_HALO)
+    runs = min(plain.run(plain.source), plain.run(plain.target))
+    copies = pieces == 2 or (plain.pointwise and runs >= 4 and not work.folded)
+    widths = (128, 96, 64) if pieces == 2 else (128, 64)
     if work.targets <= 64:
-        return [32 if work.targets <= 32 else 64]
+        widths = (32,) if work.targets <= 32 else (64,)
 
-    def cost(columns: int) -> float:
-        items = _items(work, _schedule(work, traits, columns), columns)
-        return ceil_div(items, traits.multiprocessors) * (columns + 96)
+    def tile(columns: int) -> Tile:
+        stages = (3, 2) if pieces == 2 else (4 if columns == 128 else 6, 4)
+        return Tile(pieces, copies, columns, *stages)
 
-    return sorted((128, 64), key=cost)
+    def cost(tile: Tile) -> int:
+        return ceil_div(_items(work, plain, tile), traits.multiprocessors) * (tile.columns + 48)
+
+    return sorted(map(tile, widths), key=cost)
 
 
-def add(steps: conv_hopper.Steps, work: Work, columns: int) -> None:
-    """Queue the launches for tiles of this width."""
-    conv, traits, pieces = work.conv, steps.traits, conv_hopper.pieces(work.conv)
-    schedule = _schedule(work, traits, columns)
-    if work.folded:
-        reading = _FOLDED
-    else:
-        reading = _PAIRED if pieces == 1 and schedule.pairs(schedule.source) else _SINGLE
-    unit = 64 if reading == _PAIRED else 32
-    slots = round_up(_TILE_PIXELS + max(group.halo for group in schedule.groups), unit)
-    items = _items(work, schedule, columns)
+def add(steps: conv_hopper.Steps, work: Work, tile: Tile) -> None:
+    """Queue the launches for these tiles."""
+    conv, traits, pieces, columns = work.conv, steps.traits, tile.pieces, tile.columns
+    halos = range(_MOST_HALO, -1, -64 // pieces)
+    fitting = (x for x in halos if tile.shared_bytes(tile.pixels + x) <= traits.shared_bytes)
+    schedule = _schedule(work, next(fitting))
+    run = _FOLDED if work.folded else _run(schedule, tile)
+    unit = 64 if pieces == 1 and run > 1 else 32
+    slots = round_up(tile.pixels + max(group.halo for group in schedule.groups), unit)
+    items = _items(work, schedule, tile)
     blocks = min(items, traits.multiprocessors)
 
     weights, scales = _pack(steps, work)
@@ -156,20 +186,22 @@ def add(steps: conv_hopper.Steps, work: Work, columns: int) -> None:
         ints(work.planes, *schedule.target.size, *schedule.target.step),
         divisor(len(schedule.phases)),
         divisor(ceil_div(work.targets, columns)),
-        *ints(items, ceil_div(work.sources, CHUNK), slots, reading),
-        *ints(_writing(work, schedule), work.targets),
-        *_tables(schedule),
+        *ints(items, ceil_div(work.sources, CHUNK), slots, tile.patch_bytes(slots), run),
+        *ints(_writing(work, schedule, tile), work.targets),
+        *_tables(schedule, tile),
     )
     kernel = Kernel.of(
         "conv/apply_hopper.cu",
         "conv_apply_hopper",
         ELEMENT=C_TYPES[conv.dtype],
         COLUMNS=columns,
-        WEIGHT_STAGES=_WEIGHT_STAGES[pieces][columns],
+        COPIES=tile.copies,
+        WEIGHT_STAGES=tile.weight_stages,
+        PATCH_STAGES=tile.patch_stages,
     )
     tensors = weight_map, source, scales, bias, target, fallback.flags if fallback else Pointer(None)
     arguments = *tensors, conv_portable.geometry(conv), description
-    shared_bytes = _fixed_bytes(pieces, columns) + slots * _slot_bytes(pieces)
+    shared_bytes = tile.shared_bytes(slots) + work.folded * MOST_FOLDED_TERMS * _TERM_BYTES
     steps.launches.append(
         Launch(kernel, (blocks,), THREADS, arguments, shared_bytes, dependent=True)
     )
@@ -177,21 +209,9 @@ def add(steps: conv_hopper.Steps, work: Work, columns: int) -> None:
         steps.launches.append(conv_portable.apply(conv, traits, work.transposed, fallback))
 
 
-def _slot_bytes(pieces: int) -> int:
-    return _PATCH_STAGES[pieces] * (pieces * ROW_BYTES + 16)
-
-
-def _fixed_bytes(pieces: int, columns: int) -> int:
-    weights = _WEIGHT_STAGES[pieces][columns] * pieces * columns * ROW_BYTES
-    return weights + _RESERVED_BYTES + _SPARE_ROWS * _slot_bytes(pieces)
-
-
-def _schedule(work: Work, traits: Traits, columns: int) -> Schedule:
+def _schedule(work: Work, most_halo: int) -> Schedule:
     if work.folded:
         return conv_schedule.folded(work.conv.window)
-    pieces = conv_hopper.pieces(work.conv)
-    slots = (traits.shared_bytes - _fixed_bytes(pieces, columns)) // _slot_bytes(pieces)
-    most_halo = min(slots // 32 * 32 - _TILE_PIXELS, _MOST_HALO)
     if work.merged:
         return conv_schedule.merged(work.conv.window, most_halo)
     schedule = conv_schedule.schedule(work.conv.window, work.transposed, most_halo)
@@ -200,18 +220,25 @@ def _schedule(work: Work, traits: Traits, columns: int) -> Schedule:
     return schedule
 
 
-def _writing(work: Work, schedule: Schedule) -> int:
+def _run(schedule: Schedule, tile: Tile) -> int:
+    """The pixels in one read: the most that the source allows and the loaders have code for."""
+    lengths = (4, 1) if tile.pieces == 2 else (8, 4) if tile.copies else (2, 1)
+    return next(length for length in lengths if length <= schedule.run(schedule.source))
+
+
+def _writing(work: Work, schedule: Schedule, tile: Tile) -> int:
     if work.squares and len(schedule.phases) == 1:
         return _MERGED if work.merged else _SPREAD
-    return _PAIRED if schedule.pairs(schedule.target) else _SINGLE
+    pairs = schedule.run(schedule.target) > 1 and (schedule.pointwise or not tile.copies)
+    return _PAIRED if pairs else _SINGLE
 
 
-def _items(work: Work, schedule: Schedule, columns: int) -> int:
-    tiles = ceil_div(work.conv.batch * prod(schedule.grid), _TILE_PIXELS)
-    return tiles * ceil_div(work.targets, columns) * len(schedule.phases)
+def _items(work: Work, schedule: Schedule, tile: Tile) -> int:
+    rows = ceil_div(work.conv.batch * prod(schedule.grid), tile.pixels)
+    return rows * ceil_div(work.targets, tile.columns) * len(schedule.phases)
 
 
-def _tables(schedule: Schedule) -> tuple[Argument, ...]:
+def _tables(schedule: Schedule, tile: Tile) -> tuple[Argument, ...]:
     """The kernel's arrays of phases, groups and taps."""
     phases: list[Argument] = []
     groups: list[Argument] = []
@@ -219,7 +246,7 @@ def _tables(schedule: Schedule) -> tuple[Argument, ...]:
     for phase, members in schedule.phases.items():
         first_group, first_tap = len(groups), len(taps)
         for group in members:
-            groups.append(ints(*group.source_phase, group.start, _TILE_PIXELS + group.halo))
+            groups.append(ints(*group.source_phase, group.start, tile.pixels + group.halo))
             for tap in group.taps:
                 inside = tap.rows.start, len(tap.rows), tap.columns.start, len(tap.columns)
                 closes = tap is group.taps[-1]

@@ -12,9 +12,9 @@ def plans(problem: ConvolutionBackward, traits: Traits) -> Iterator[Plan]:
     work = conv_apply_hopper.Work(problem.forward, transposed=True)
     hopper_dw = traits.hopper and conv_weights_hopper.suits(problem)
     if traits.hopper and "dx" in problem.wanted and work.suits:
-        for columns in conv_apply_hopper.widths(work, traits):
-            variant = f"dx 128x{columns}" + ", dw" * hopper_dw
-            yield _steps(problem, traits, columns, hopper_dw).plan(variant)
+        for tile in conv_apply_hopper.tiles(work, traits):
+            variant = f"dx {tile}" + ", dw" * hopper_dw
+            yield _steps(problem, traits, tile, hopper_dw).plan(variant)
     elif hopper_dw:
         yield _steps(problem, traits, None, hopper_dw).plan("dw")
     portable = _steps(problem, traits, None, hopper_dw=False)
@@ -22,11 +22,11 @@ def plans(problem: ConvolutionBackward, traits: Traits) -> Iterator[Plan]:
 
 
 def _steps(
-    problem: ConvolutionBackward, traits: Traits, dx_columns: int | None, hopper_dw: bool
+    problem: ConvolutionBackward, traits: Traits, dx_tile: conv_apply_hopper.Tile | None, hopper_dw: bool
 ) -> conv_hopper.Steps:
     conv, steps = problem.forward, conv_hopper.Steps(traits)
-    if dx_columns:
-        conv_apply_hopper.add(steps, conv_apply_hopper.Work(conv, transposed=True), dx_columns)
+    if dx_tile:
+        conv_apply_hopper.add(steps, conv_apply_hopper.Work(conv, transposed=True), dx_tile)
     elif "dx" in problem.wanted:
         steps.launches.append(conv_portable.apply(conv, traits, transposed=True))
 

@@ -6,6 +6,7 @@ one target phase at a fixed distance on that grid. So no tap meets the zeros tha
 """
 
 from itertools import groupby, product
+from math import gcd, prod
 from typing import NamedTuple
 
 from cudaops_cli.gpu.plan import ceil_div
@@ -31,8 +32,8 @@ class Group(NamedTuple):
 
     @property
     def start(self) -> int:
-        """The patch's shift. It is even, so that pairs of pixels stay aligned."""
-        return self.taps[0].shift // 2 * 2
+        """The patch's shift. It is a multiple of four, so that runs of pixels stay aligned."""
+        return self.taps[0].shift // 4 * 4
 
     @property
     def halo(self) -> int:
@@ -60,9 +61,16 @@ class Schedule(NamedTuple):
         """Those of all phases."""
         return [group for groups in self.phases.values() for group in groups]
 
-    def pairs(self, planes: Planes) -> bool:
-        """Whether raster pixels 2i and 2i + 1 are an aligned pair in these planes."""
-        return planes == (self.grid, (1, 1)) and self.grid[0] * self.grid[1] % 2 == 0
+    @property
+    def pointwise(self) -> bool:
+        """Whether there is one tap, which has no shift and meets no padding."""
+        taps = [tap for group in self.groups for tap in group.taps]
+        whole = tuple(map(range, self.grid))
+        return [(tap.shift, (tap.rows, tap.columns)) for tap in taps] == [(0, whole)]
+
+    def run(self, planes: Planes) -> int:
+        """How many of the raster's pixels, up to 8, make an aligned run in these planes."""
+        return gcd(prod(self.grid), 8) if planes == (self.grid, (1, 1)) else 1
 
 
 class _AxisTap(NamedTuple):

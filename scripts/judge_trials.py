@@ -37,6 +37,7 @@ from cudaops_cli.reference.values import generate
 
 MOST_TERMS = 2**22  # The NumPy programs hold all the terms of a matrix product at once.
 LIBRARY_FACTOR = 32  # Without them, cases can be this much larger.
+UNEVEN = (0, 1, 1, 0)
 SOFTMAXES = ("flash-attn", "flash-attn-bwd", "softmax")
 # PyTorch's attention can take a row of NaN scores for a masked one, and give 0. That must fail.
 HIDDEN_NAN = "PyTorch hides a NaN (not planted)"
@@ -53,7 +54,7 @@ def random_call(op: Operation, random: Random, dtype: str, least: int, most_term
         return {key: random.choice(x) for key, x in choices.items() if random.random() < 0.3}
 
     batch, extra = random.randint(1, 3), {}
-    window = some(stride=[2, (1, 2)], padding=[1, (0, 1, 1, 0)], dilation=[2])
+    window = some(stride=[2, (1, 2)], padding=[1, UNEVEN], dilation=[2])
     if op.name in ATTENTION:
         heads, kv_heads = random.choice([(1, 1), (1, 1), (2, 2), (4, 2)])
         keys, depth = size(32768), random.choice([32, 64, 128, size(256)])
@@ -116,9 +117,11 @@ def honest(call: Call, inputs: Arrays, kind: str, only: str) -> Iterator[tuple[s
         if result.kernel not in makers:
             makers.add(result.kernel)
             yield f"cudaops {result.kernel.partition('+')[0]}", result.outputs
-    # PyTorch's GELU gives NaN where x * x overflows, which is a fault; the peers take no mask.
-    overflows = call.op.name == "gelu-bwd" and kind == "tails"
-    if call.dtype == "float32" and not overflows and "mask" not in inputs and find_spec("torch"):
+    # PyTorch's GELU gives NaN where x * x overflows. Its pooling has no uneven padding, and the
+    # -inf that stands in for it takes gradients. The peers take no mask.
+    uneven = call.options.get("padding") == UNEVEN and call.op.name == "maxpool-bwd"
+    unfit = (call.op.name, kind) == ("gelu-bwd", "tails") or (uneven and kind == "masked")
+    if call.dtype == "float32" and not unfit and "mask" not in inputs and find_spec("torch"):
         got = pytorch(call, inputs)
         right = result.outputs.get("o", np.zeros(()))
         hides = kind in ("nan", "inf") and (np.isnan(right) & (got.get("o", right) == 0)).any()

@@ -42,6 +42,51 @@ def test_long_sums_pass_in_any_order(op, shape, kind, order):
     assert verify(call, inputs, Program(call, order, fast_exp=True)(inputs)).ok
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [("B=2,Nq=3,Nk=13656,d=32", "float32"), ("3,50,128", "bfloat16")]
+)
+def test_an_error_that_a_whole_row_of_gradients_shares_passes(shape, dtype):
+    call, inputs = seeded("flash-attn-bwd", shape, "positive", dtype)
+    assert verify(call, inputs, Program(call, "sequential")(inputs)).ok
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "kind", "options"),
+    [
+        ("flash-attn-bwd", "B=1,Nq=2,Nk=24570,d=32", "low-scores", {"softcap": 30}),
+        ("flash-attn", LONG, "positive", {"scale": 1e-3}),
+        ("softmax", "1,2,50257", "uniform", {"scale": 1e-4}),
+    ],
+)
+def test_nearly_equal_weights_may_all_round_one_way(op, shape, kind, options):
+    call, inputs = seeded(op, shape, kind, **options)
+    assert verify(call, inputs, Program(call, "sequential")(inputs)).ok
+
+
+def winograd(x, w):
+    """Correlate [B,C,6,6] with [F,C,r,r] in float32, through the points 0, ±1, ±2 and infinity."""
+
+    def powers(count):
+        return np.vstack([np.vander([0, 1, -1, 2, -2], count, True), np.eye(count)[-1]])
+
+    def both_axes(matrix, tiles):
+        return matrix.astype(np.float32) @ tiles @ matrix.T.astype(np.float32)
+
+    size = w.shape[-1]
+    terms = both_axes(np.linalg.inv(powers(6)).T, x)[:, None] * both_axes(powers(size), w)
+    return both_axes(powers(7 - size).T, terms.cumsum(axis=2)[:, :, -1])
+
+
+@pytest.mark.parametrize("kind", ["normal", "positive"])
+@pytest.mark.parametrize("terms", [4, 512])
+def test_winograd_convolution_passes(kind, terms):
+    call, inputs = seeded("conv-fwd", f"8,6,6,{terms},16,3", kind)
+    assert verify(call, inputs, winograd(**inputs)).ok
+    call, inputs = seeded("conv-bwd", f"{terms},6,6,8,16,3", kind)
+    dw = winograd(inputs["x"].swapaxes(0, 1), inputs["dy"].swapaxes(0, 1)).swapaxes(0, 1)
+    assert verify(call, inputs, {"dw": dw}).ok
+
+
 @pytest.mark.parametrize(("kind", "keys"), [("uniform", 32768), ("positive", 8192)])
 def test_small_faults_fail_even_in_long_sums(kind, keys):
     call, inputs = seeded("flash-attn", f"B=1,Nq=8,Nk={keys},d=8", kind)

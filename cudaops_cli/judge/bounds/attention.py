@@ -113,8 +113,10 @@ def backward(piece: Piece[Any], arithmetic: Arithmetic) -> dict[str, Expected]:
         row = _lse(operands, found)
         shared = np.maximum(shared, largest(np.asarray(row.drift), axis=(2, 3)))
         p = _weights(operands, scores, weights, row)
-        ds = _score_gradients(operands, scores, p, o, do[block], v_squares)
+        ds, together = _score_gradients(operands, scores, p, o, row, do[block], v_squares)
         dq.add(block, ds, k)
+        # The errors in a row's D and lse reach all of its keys, so they do not average out in dq.
+        dq.variance[block] += np.square(together @ k) + np.square(row.noise * dq.total[block])
         dk.add(..., _transposed(ds), q[block])
         dv.add(..., _transposed(p), do[block])
     rows_summed = problem.queries * problem.heads // problem.kv_heads
@@ -144,9 +146,18 @@ def _weights(operands: Operands, scores: Scores, p: Floats, lse: Expected) -> Ex
 
 
 def _score_gradients(
-    operands: Operands, scores: Scores, p: Expected, o: Expected, do: Floats, v_squares: Floats
-) -> Expected:
-    """dS = P (dP - D), with dP = dO V^T and D each row's dO . O, times the scores' derivative."""
+    operands: Operands,
+    scores: Scores,
+    p: Expected,
+    o: Expected,
+    lse: Expected,
+    do: Floats,
+    v_squares: Floats,
+) -> tuple[Expected, Floats]:
+    """dS = P (dP - D), with dP = dO V^T and D each row's dO . O, times the scores' derivative.
+
+    The second result is how dS moves when D is off by one standard deviation.
+    """
     arithmetic, depth = operands.arithmetic, operands.problem.value_depth
     do_squares = arithmetic.square(do)
 
@@ -157,16 +168,18 @@ def _score_gradients(
     dp, d = do @ operands.v.mT, dot(do, o.value)
     dp_noise, _ = arithmetic.summed(dp, do_squares @ v_squares.mT, depth)
     carried = dot(do_squares, np.square(o.noise) + np.square(o.drift) / 9)
+    # The channels of O share the errors of the divisor and of each rounded weight.
+    carried += (np.square(lse.noise) + np.square(lse.drift) / 9) * d * d
+    carried += arithmetic.carried**2 / 4 * dot(p.value * dp, p.value * dp)
     d_noise, d_drift = arithmetic.summed(d, dot(do_squares, np.square(o.value)), depth, 0, carried)
     gap, factor = dp - d, scores.slope * operands.problem.scale
     variance = np.square(p.noise * gap) + np.square(p.value * (dp_noise + d_noise))
-    # One error in D reaches all of a row's keys, so it does not average out along the row.
-    drift = p.value * (d_drift + d_noise)
     noise = np.sqrt(variance) * np.abs(factor) + arithmetic.underflow * (p.value > 0)
     if cap := operands.problem.softcap:
         # The slope 1 - tanh^2 cancels where the cap binds, so its error is absolute.
         noise += np.abs(p.value * gap * operands.problem.scale) * np.sqrt(scores.variance) * 2 / cap
-    return Expected(p.value * gap * factor, noise, drift * np.abs(factor))
+    gain = p.value * factor
+    return Expected(gain * gap, noise, np.abs(gain) * d_drift), gain * d_noise
 
 
 def _transposed(x: Expected) -> Expected:

@@ -126,6 +126,20 @@ def repeats(values: Array) -> Floats:
     return chance
 
 
+def weights_alike(scores: Floats) -> Floats:
+    """`repeats` for the exponentials of these scores.
+
+    Terms that differ by less than the last bit of their sum round alike, just as equal ones do.
+    """
+    sample = scores[..., :: -(-scores.shape[-1] // _SAMPLE)]
+    finite = np.isfinite(sample)
+    count = np.maximum(np.count_nonzero(finite, axis=-1, keepdims=True), 1)
+    mean = sample.sum(axis=-1, keepdims=True, where=finite) / count
+    variance = np.square(sample - mean).sum(axis=-1, keepdims=True, where=finite) / count
+    chance: Floats = np.maximum(repeats(sample), (1 + variance / (U * scores.shape[-1]) ** 2) ** -2)
+    return chance
+
+
 def absorbed(shares: Floats) -> Floats:
     """How much of a sum of these shares of 1 can be lost, as terms below its last bit."""
     lost: Floats = np.minimum(shares, U).sum(axis=-1, keepdims=True, where=shares < 2 * U)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cudaops_cli import reference
-from cudaops_cli.judge.bounds.model import Arithmetic, Expected, U, absorbed, repeats
+from cudaops_cli.judge.bounds.model import Arithmetic, Expected, U, absorbed, weights_alike
 from cudaops_cli.judge.pieces import Piece
 
 _GELU_FLAT = 6.0  # From here on, tanh and erf are exactly 1 in float32.
@@ -37,7 +37,7 @@ def softmax(piece: Piece[Any], arithmetic: Arithmetic) -> dict[str, Expected]:
     variance = rate * np.where(y > 0, scores * scores + top * top, 0)
     variance += np.vecdot(y, variance)[..., None]
     one = np.ones_like(top)
-    noise, drift = arithmetic.summed(one, one, problem.width, repeats(scores), variance)
+    noise, drift = arithmetic.summed(one, one, problem.width, weights_alike(scores), variance)
     return {"y": Expected(y.mT, (y * noise).mT, (y * (drift + absorbed(y))).mT)}
 
 

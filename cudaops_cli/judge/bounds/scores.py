@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cudaops_cli.judge.blocks import Flags, Floats
-from cudaops_cli.judge.bounds.model import Arithmetic, U, repeats
+from cudaops_cli.judge.bounds.model import Arithmetic, U, weights_alike
 from cudaops_cli.judge.pieces import Piece
 from cudaops_cli.ops.problems import Attention
 
@@ -89,8 +89,9 @@ class Operands:
 
     @cached_property
     def repeats(self) -> Floats:
-        """The chance that two of a row's weights are equal, going by each head's last row."""
-        return repeats(self.q[..., -1:, :] @ self.k.mT)
+        """The chance that two of a row's weights round alike, going by each head's last row."""
+        scores, cap = self.q[..., -1:, :] @ self.k.mT * self.problem.scale, self.problem.softcap
+        return weights_alike(cap * np.tanh(scores / cap) if cap else scores)
 
     def tainted(self, *others: Floats) -> Flags:
         """The key heads that have a NaN or an infinity in their inputs."""

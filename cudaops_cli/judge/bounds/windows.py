@@ -17,6 +17,11 @@ from cudaops_cli.ops import problems
 from cudaops_cli.ops.problems import Problem
 
 
+# Winograd's F(4x4, 3x3) has up to this many times the error of a plain sum over its tiles.
+_TRANSFORM_GAIN = 40
+_TILE_TERMS = 16
+
+
 def _sums(
     problem: Problem, inputs: dict[str, Floats], arithmetic: Arithmetic, name: str
 ) -> tuple[Floats, Floats]:
@@ -32,10 +37,19 @@ def _repeats(*factors: Floats) -> float:
 
 
 def _finished(
-    sums: tuple[Floats, Floats], count: int, alike: float, arithmetic: Arithmetic, by_image: bool
+    sums: tuple[Floats, Floats],
+    count: int,
+    alike: float,
+    arithmetic: Arithmetic,
+    window: problems.Window,
+    by_image: bool,
 ) -> Expected:
     total, squares = sums
     noise, drift = arithmetic.summed(total, squares, count, alike)
+    if total.ndim == 4 and window.stride == window.dilation == (1, 1) and min(window.size) > 1:
+        # cuDNN may use Winograd's or Fourier's transform here, which mix the terms of a plane.
+        rate = _TRANSFORM_GAIN**2 * Arithmetic("float32").product_variance(count / _TILE_TERMS)
+        noise = np.sqrt(noise * noise + rate * largest(squares, (2, 3)))
     together = (1, 2, 3) if by_image else None
     drift += SPLIT_FLOOR * np.sqrt(largest(squares, together))
     return Expected(total, noise, drift, ~np.isfinite(squares.sum(together, keepdims=True)))
@@ -62,7 +76,7 @@ def convolution(piece: Piece[Any], arithmetic: Arithmetic) -> dict[str, Expected
     inputs = {name: piece.read(name) for name in piece.reads}
     sums = _sums(problem, inputs, arithmetic, "y")
     alike = _repeats(inputs["x"], inputs["w"])
-    y = _finished(sums, inputs["w"][0].size, alike, arithmetic, by_image=True)
+    y = _finished(sums, inputs["w"][0].size, alike, arithmetic, problem.window, by_image=True)
     return {"y": y if np.isfinite(inputs["w"]).all() else _beside_padding(y, problem.window)}
 
 
@@ -75,7 +89,7 @@ def convolution_backward(piece: Piece[Any], arithmetic: Arithmetic) -> dict[str,
     sums = _sums(replace(piece.problem, wanted=frozenset(["dx"])), inputs, arithmetic, "dx")
     count = problem.filters // problem.groups * prod(problem.window.size)
     alike = _repeats(inputs["dy"], inputs["w"])
-    return {"dx": _finished(sums, count, alike, arithmetic, by_image=True)}
+    return {"dx": _finished(sums, count, alike, arithmetic, problem.window, by_image=True)}
 
 
 def _over_batch(piece: Piece[Any], arithmetic: Arithmetic, name: str) -> Expected:
@@ -92,7 +106,7 @@ def _over_batch(piece: Piece[Any], arithmetic: Arithmetic, name: str) -> Expecte
         alike = max(alike, _repeats(x, dy) if name == "dw" else _repeats(dy))
         finite &= bool(np.isfinite(dy).all())
     count = problem.batch * prod(problem.window.output)
-    result = _finished((sums[0], sums[1]), count, alike, arithmetic, by_image=False)
+    result = _finished((sums[0], sums[1]), count, alike, arithmetic, problem.window, by_image=False)
     return result if finite or name == "dbias" else _beside_padding(result, problem.window)
 
 

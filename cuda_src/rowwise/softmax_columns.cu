@@ -44,7 +44,7 @@ __device__ __forceinline__ void merge_threads(Summary* of_threads, int block_str
 }
 
 // `summaries` is [columns, slices] for kSummarize to write, and [columns] for kNormalize to read.
-extern "C" __global__ void __maxnreg__(REGISTERS)
+extern "C" __global__ void __maxnreg__(64)
     softmax_columns(const T* x, T* y, Summary* summaries, Shape shape, Scale scale) {
   Summary* of_threads = reinterpret_cast<Summary*>(ptx::dynamic_shared());
   if constexpr (kStage == Stage::kNormalize) ptx::wait_for_prior_grid();
@@ -65,8 +65,8 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   Piece pieces[ITEMS] = {};
   const T* from = x + first;
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i, from += step)
-    if (i * parts < left) pieces[i] = Piece::load(from);
+  for (int i = 0; i < ITEMS; ++i)
+    if (i * parts < left) pieces[i] = Piece::load(from + i * step);
 
   float values[VECTOR][ITEMS], tops[VECTOR];
 #pragma unroll
@@ -95,10 +95,10 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
 
   T* to = y + first;
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i, to += step) {
+  for (int i = 0; i < ITEMS; ++i) {
     float row[VECTOR];
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) row[v] = values[v][i];
-    if (i * parts < left) Piece::of(row).store(to);
+    if (i * parts < left) Piece::of(row).store(to + i * step);
   }
 }

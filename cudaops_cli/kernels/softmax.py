@@ -48,7 +48,11 @@ TEAMS: tuple[tuple[int, Team, int], ...] = (
     (524288, "kCluster", 64),
 )
 RAGGED_WIDTH = 128  # From here on, rows that do not start on a vector are still read in vectors.
-SHORT_COLUMN = 8  # Up to this width, one thread holds a whole column and few registers do.
+
+# Along another axis, a thread holds up to so many elements, of at least so many rows if there are.
+_COLUMN_ITEMS, _COLUMN_ROWS = 32, 8
+_BLOCK_COLUMNS = 32  # With fewer, a block's accesses no longer coalesce.
+_MOST_COLUMN_THREADS = 1024
 
 _CLUSTER_SLICE = 8192  # With smaller slices, the rate at which blocks start is the limit.
 _CLUSTER_BLOCKS, _LARGE_CLUSTER_BLOCKS = 8, 16
@@ -61,9 +65,7 @@ _MEETING_BYTES = 8 + _SUMMARY_BYTES * _LARGE_CLUSTER_BLOCKS * _MOST_THREADS // _
 def plans(problem: Softmax, traits: Traits) -> Iterator[Plan]:
     """The best way to hold a row of this width, then its neighbours in the table, then slices."""
     if problem.inner > 1:
-        vector = math.gcd(problem.inner, vector_items(problem.dtype))
-        items = SHORT_COLUMN if problem.width <= SHORT_COLUMN else max(32 // vector, SHORT_COLUMN)
-        yield _columns(problem, vector, items, _THREADS)
+        yield _columns(problem)
         return
     best = sum(problem.width > widest for widest, _, _ in TEAMS)
     for _, team, items in TEAMS[best : best + 2] + TEAMS[max(best - 1, 0) : best]:
@@ -183,16 +185,19 @@ def _sliced_rows(problem: Softmax) -> Plan:
     return _in_slices(problem, f"{slices} slices of {_THREADS} x {items}", slices, launcher)
 
 
-def _columns(
-    problem: Softmax, vector: int, items: int, threads: int, line: int = _LINE_BYTES
-) -> Plan:
+def _columns(problem: Softmax) -> Plan:
     """A thread holds `items` rows of a strip of `vector` columns."""
+    rows = _power_of_two(problem.width)
+    widest = min(vector_items(problem.dtype), _COLUMN_ITEMS // min(rows, _COLUMN_ROWS))
+    vector = math.gcd(problem.inner, widest)
+    items = min(rows, _COLUMN_ITEMS // max(vector, 2))  # Any more addresses would spill.
     across = problem.inner // vector
     strips = problem.outer * across
     # As many threads along the width as it needs, but not at the cost of coalescing.
-    in_line = line // (vector * ITEM_BYTES[problem.dtype])
-    adjacent = _power_of_two(min(across, in_line, _WARP))
-    parts = min(_power_of_two(ceil_div(problem.width, items)), threads // adjacent)
+    adjacent = _power_of_two(min(across, _BLOCK_COLUMNS // vector))
+    needed = rows // items * adjacent
+    threads = max(needed, 128) if needed <= _MOST_COLUMN_THREADS else _THREADS
+    parts = min(needed, threads) // adjacent
     block_strips = threads // parts
     slices = ceil_div(problem.width, parts * items)
     sizes = problem.width, block_strips, slices
@@ -206,7 +211,6 @@ def _columns(
             STAGE=stage,
             ITEMS=items,
             VECTOR=vector,
-            REGISTERS=128 if items * vector > 32 else 64,
         )
         blocks = ceil_div(strips, block_strips) * slices
         arguments = Pointer("x"), Pointer("y"), summaries, shape, _scale(problem)

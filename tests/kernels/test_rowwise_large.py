@@ -24,7 +24,7 @@ CASES = [
     ("lse", "3,101,2", {}),
     *(("softmax", f"3,64,{width}", {}) for width in (3, 33, 1024, 8192, 50257)),
     *(("softmax", f"3,1,{width}", {}) for width in (262144, 1000000)),
-    *(("softmax", f"3,{width},100", {"axis": 1}) for width in (10, 1000)),
+    *(("softmax", f"3,{width},100", {"axis": 1}) for width in (10, 1100)),
     *((op, shape, options) for op in ("maxpool", "maxpool-bwd") for shape, options in POOLING),
 ]
 

@@ -20,7 +20,10 @@ SHAPES = {
     "maxpool": POOLING,
     "maxpool-bwd": POOLING,
     "gelu-bwd": [("3,7,101", {})],
-    "softmax": [*((f"1,3,{n}", {}) for n in (33, 2051, 20001)), ("2,300,5", {"axis": 1})],
+    "softmax": [
+        *((f"1,3,{n}", {}) for n in (33, 2051, 20001)),
+        *((f"2,{n},36", {"axis": 1}) for n in (37, 1100)),
+    ],
     "lse": [("3,101,2", {})],
 }
 CASES = [(op, shape, options) for op, shapes in SHAPES.items() for shape, options in shapes]

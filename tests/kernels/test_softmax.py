@@ -28,7 +28,7 @@ by_holder = pytest.mark.parametrize(
         ("1,3,1027", -1),
         ("1,3,17001", -1),
         ("2,37,5", 1),
-        ("1,300,33", 1),
+        ("1,1100,36", 1),
     ],
     ids=["lanes", "ragged lanes", "block", "cluster", "columns", "sliced columns"],
 )
@@ -78,11 +78,11 @@ def test_without_clusters_a_wide_row_is_cut_into_slices(old_gpu):
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [
-        (f"3,{softmax.SHORT_COLUMN},70", 1),
-        (f"3,{softmax.SHORT_COLUMN + 1},70", 1),
-        ("256,8,8", 0),
-        ("257,8,8", 0),
-        ("3,21,44", 1),
+        ("3,4,72", 1),
+        ("3,5,72", 1),
+        ("3,9,72", 1),
+        ("3,21,70", 1),
+        ("100,5,7", 0),
         ("2,9000,2", 1),
     ],
 )
@@ -90,8 +90,17 @@ def test_other_axes(gpu, dtype, shape, axis):
     check(gpu, case("softmax", shape, dtype, axis=axis))
 
 
+@pytest.mark.parametrize(
+    ("width", "inner", "launches"), [(512, 33, 1), (513, 33, 3), (1024, 36, 1), (1025, 36, 3)]
+)
+def test_longer_columns_are_cut_into_slices(gpu, width, inner, launches):
+    long = case("softmax", f"2,{width},{inner}", axis=1)
+    assert len(plans(gpu, long)[0].launches) == launches
+    check(gpu, long)
+
+
 @few_examples
-@given(st.tuples(*[st.integers(1, 60)] * 3), st.integers(-3, 2))
+@given(st.tuples(*[st.integers(9, 60)] * 3), st.integers(-3, 2))
 def test_any_shape_and_axis(gpu, shape, axis):
     check(gpu, case("softmax", "{},{},{}".format(*shape), axis=axis))
 

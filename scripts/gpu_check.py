@@ -31,10 +31,16 @@ def sanitize(tool: str, sanitizer: str, jobs: int) -> bool:
     """Run the small shapes under one of compute-sanitizer's tools, a process for each operation."""
     # Loading a kernel asks the driver for parameters until it answers with an error.
     options = (f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", "--print-limit=5")
+    environment = dict(os.environ)
+    if tool == "racecheck":  # cuda_src/ptx/barrier.cuh says why it needs a build of its own.
+        flags = environment.get("NVCC_APPEND_FLAGS", "")
+        environment["NVCC_APPEND_FLAGS"] = f"{flags} -DRACECHECK -lineinfo"
 
     def clean(op: str) -> bool:
         command = (sanitizer, *options, *PYTEST, SMALL_TESTS, "-k", f"{op}:")
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+        )
         summary = " ".join(done.stdout.splitlines()[-2:])
         click.echo(f"{op}: {done.stdout + done.stderr if done.returncode else summary}")
         return done.returncode == 0

@@ -36,8 +36,7 @@ struct Signal {
 
   // One arrival for the whole warp.
   __device__ __forceinline__ void arrive(Cursor<kStages> place) {
-    __syncwarp();
-    if (threadIdx.x % kWarp == 0) ptx::mbarrier_arrive(at(place));
+    ptx::mbarrier_arrive_warp(at(place));
   }
 
   __device__ __forceinline__ void wait(Cursor<kStages> place) {

@@ -20,19 +20,42 @@ struct alignas(8) Mbarrier {
   uint64_t state;
 };
 
+// compute-sanitizer's racecheck does not carry an order through __syncwarp() into one lane's
+// arrival, and so reports the other 31 lanes. In a build for it, every lane of a warp arrives, and
+// an arrival by a single thread weighs as much as all of them.
+#ifdef RACECHECK
+constexpr int kArrivalWeight = 32;
+#else
+constexpr int kArrivalWeight = 1;
+#endif
+
+template <int kCount>
+__device__ __forceinline__ void arrive_times(Mbarrier* barrier) {
+#pragma unroll
+  for (int i = 0; i != kCount; ++i)
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+                 : "memory");
+}
+
 __device__ __forceinline__ void mbarrier_init(Mbarrier* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
-               "r"(arrivals)
+               "r"(arrivals * kArrivalWeight)
                : "memory");
 }
 
 __device__ __forceinline__ void mbarrier_arrive(Mbarrier* barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
-               : "memory");
+  arrive_times<kArrivalWeight>(barrier);
+}
+
+// One arrival for the whole warp, all of whose lanes call this.
+__device__ __forceinline__ void mbarrier_arrive_warp(Mbarrier* barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 < kArrivalWeight) arrive_times<1>(barrier);
 }
 
 // Arrives, and announces `bytes` of asynchronous copies.
 __device__ __forceinline__ void mbarrier_arrive_expect(Mbarrier* barrier, int bytes) {
+  arrive_times<kArrivalWeight - 1>(barrier);
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
       "r"(bytes)

@@ -25,6 +25,7 @@ __device__ __forceinline__ void copy_async(void* target, const void* source, boo
 
 // Arrives at the barrier once this thread's copies have landed.
 __device__ __forceinline__ void copy_arrive(Mbarrier* barrier) {
+  arrive_times<kArrivalWeight - 1>(barrier);
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");
 }

@@ -21,4 +21,9 @@ inline void mbarrier_arrive_expect(Mbarrier* barrier, int bytes) {
   emulator::mbarrier_update(barrier, 1, bytes);
 }
 
+__forceinline__ void mbarrier_arrive_warp(Mbarrier* barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) mbarrier_arrive(barrier);
+}
+
 }  // namespace ptx

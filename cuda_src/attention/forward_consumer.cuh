@@ -290,7 +290,7 @@ class Consumer {
   Fragments<Element, kDepth> q_;
   Fragments<Element, kKeys> p_;
   Sums o_ = {};
-  OnlineSoftmax<kSplit || !KEEP ? 0 : 5> softmax_;
+  OnlineSoftmax<kSplit ? 0 : 5> softmax_;  // In float32, add_values() decays O at no cost.
 
   // float32 only. A unit is the true size of a scaled 1.
   float query_unit_[2];

@@ -6,15 +6,6 @@
 #include "attention/split_tile.cuh"
 #include "common/pipeline.cuh"
 
-#ifndef FLIGHT
-#define FLIGHT 3
-#endif
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
-#ifndef KEEP
-#define KEEP 1
-#endif
 using Element = ELEMENT;
 using Operand = OperandOf<Element>;
 using Output = std::conditional_t<PARTIAL, float, Element>;

@@ -22,22 +22,22 @@ __device__ __forceinline__ Corner key_corner(const Shape& shape, const Item& ite
 // Runs while the barriers are set up. The first K has the longest way to go, through the splitter.
 __device__ __forceinline__ void prefetch(const Shape& shape, const Sources& sources) {
   Item item;
-  if (PREFETCH && !PRESPLIT && item.find(shape, 0)) {
+  if (!PRESPLIT && item.find(shape, 0)) {
     prefetch_tile<Element, KeyTile>(sources.k, key_corner(shape, item, item.tiles.first));
   }
-  if (!PREFETCH) ptx::tma_prefetch_map(&sources.k);
   ptx::tma_prefetch_map(&sources.q);
   ptx::tma_prefetch_map(&sources.v);
 }
 
 // A whole warp follows the walk, which keeps its state in uniform registers. One lane copies.
 __device__ __forceinline__ void load(Shared& shared, const Shape& shape, const Sources& sources) {
+  // If every block filled its whole ring at once, each would wait longer for its first tiles.
+  constexpr int kFirstLoads = 3;
   Place cursor, oldest;
   int started = 0;
   const auto fill_next_stage = [&](auto start_copies) {
     const Place place = cursor.take();
-    if (FLIGHT > 0 && started >= FLIGHT && started < kStages) shared.landed.wait(oldest.take());
-    started = min(started + 1, kStages);
+    if (started < kStages && ++started > kFirstLoads) shared.landed.wait(oldest.take());
     shared.freed.wait_previous_lap(place);
     if (threadIdx.x % kWarp == 0) start_copies(place, shared.landed.at(place));
     __syncwarp();
@@ -73,7 +73,7 @@ __device__ __forceinline__ void load(Shared& shared, const Shape& shape, const S
 }
 
 // Queries pass through untouched: the consumers split them as they read them.
-template <class Ring>
+template <class Ring>  // A template, so that it is not compiled for 16-bit tiles.
 __device__ __forceinline__ void split_tiles(Ring& shared, const Shape& shape) {
   Place cursor;
   Item item;

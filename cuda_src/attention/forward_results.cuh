@@ -12,6 +12,9 @@ struct Results {
   uint8_t* redo;     // [part][head][64 queries][warp]
 };
 
+// Below, a corner is in the terms of `o`: its head counts through the batch, and its batch is a
+// part.
+
 // Waits until the warp's last output has left its tile.
 __device__ __forceinline__ void wait_for_output() {
   if (threadIdx.x % kWarp == 0) ptx::tma_store_wait<0>();

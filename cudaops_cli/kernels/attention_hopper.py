@@ -35,22 +35,25 @@ class Config(NamedTuple):
     presplit: bool
     tile_time: float  # Microseconds that a block takes for a tile of keys, fitted on an H200...
     item_time: float  # ...and to begin and end an item.
-    extra: tuple = ()
 
 
 # By the size of an element and the padded depth.
 _CONFIGS = {
-    (4, 32): (Config(128, 2, True, False, 1.8, 1.0), Config(128, 3, True, True, 2.15, 1.0)),
+    (4, 32): (
+        Config(128, 2, True, False, 1.75, 1.3),
+        Config(128, 3, False, False, 2.41, 0.9),
+        Config(128, 3, True, True, 2.07, 0.8),
+    ),
     (4, 64): (
         Config(128, 2, True, False, 2.8, 1.5),
         Config(128, 2, True, True, 2.3, 1.3),
         Config(128, 3, False, True, 3.15, 2.0),
     ),
-    (4, 128): (Config(64, 2, False, False, 3.8, 5.0), Config(64, 2, True, True, 2.15, 3.0)),
-    (2, 32): (Config(128, 3, False, False, 1.2, 2.0),),
-    (2, 64): (Config(128, 2, True, False, 1.19, 1.2), Config(128, 3, False, False, 1.43, 2.4)),
-    (2, 128): (Config(128, 2, True, False, 1.55, 2.5),),
-    (2, 256): (Config(64, 2, False, False, 1.5, 4.0),),
+    (4, 128): (Config(64, 2, False, False, 3.2, 3.0), Config(64, 2, True, True, 2.05, 2.6)),
+    (2, 32): (Config(128, 3, False, False, 1.17, 1.4),),
+    (2, 64): (Config(128, 2, True, False, 1.07, 1.5), Config(128, 3, False, False, 1.37, 2.2)),
+    (2, 128): (Config(128, 2, True, False, 1.45, 2.0),),
+    (2, 256): (Config(64, 2, False, False, 1.33, 3.0),),
 }
 
 
@@ -217,7 +220,7 @@ def _split_keys(work: _Work) -> Launch:
 def _attend(work: _Work) -> Launch:
     problem, config, partial = work.problem, work.config, work.parts > 1
     split = ("split_tiles", "split_notes") if config.presplit else (None, None)
-    sources = (*(tensor_map(problem, name, config.keys) for name in "qkv"), *map(Pointer, split))
+    maps = [tensor_map(problem, name, config.keys) for name in "qkv"]
 
     run = 2 if problem.banded and work.items > work.multiprocessors else 1
     runs = ceil_div(work.items, run)
@@ -252,16 +255,16 @@ def _attend(work: _Work) -> Launch:
             KEYS=config.keys,
             STAGES=stages,
             CONSUMERS=config.consumers,
-            QUERY_IN_REGISTERS=config.query_in_registers,
+            # A soft cap's tanh needs those registers.
+            QUERY_IN_REGISTERS=config.query_in_registers and problem.softcap is None,
             PRESPLIT=config.presplit,
             PARTIAL=partial,
             SOFTCAP=problem.softcap is not None,
-            **dict(config.extra),
         ),
         # The fewest blocks that end as soon as more would: each gets its first tiles sooner.
         grid=(ceil_div(runs, ceil_div(runs, work.multiprocessors)),),
         threads=128 * (config.consumers + 1 + splits_here),
-        arguments=(sources, shape, (o, *map(Pointer, others))),
+        arguments=((*maps, *map(Pointer, split)), shape, (o, *map(Pointer, others))),
         shared_bytes=stages * work.tile_bytes + own_bytes + _BOOKKEEPING_BYTES,
         dependent=config.presplit,
     )

@@ -7,6 +7,7 @@ from cudaops_cli.arrays import rounded
 from tests.kernels import plain_attention
 
 FLOOR = 1e-6
+BROKEN = 0.5  # A baseline with so large an error has failed on this input, and excuses nothing.
 POOLED_VALUES = 1000  # Entries with fewer values are judged together.
 MOST_SCORES = 2**26  # plain_attention holds them all at once.
 
@@ -42,7 +43,8 @@ class Answer:
             return norms(rounded(values, got.dtype.name).astype(np.float64) - exact)
 
         size = np.maximum(norms(exact), norms(np.float64(self.terms.get(name, 0))))
-        plain = np.max([errors(x[name]) for x in self.baselines if name in x], axis=0)
+        plain = np.array([errors(x[name]) for x in self.baselines if name in x])
+        plain = np.where(plain > BROKEN * size, errors(exact), plain).max(axis=0)
         allowed, error = np.maximum(2 * plain, FLOOR * size), errors(got)
         for entry in np.flatnonzero(error > allowed):
             gaps = np.abs(np.where(finite, got.astype(np.float64), 0) - exact).reshape(entries, -1)

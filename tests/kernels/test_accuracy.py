@@ -30,6 +30,14 @@ def test_drift_in_the_smallest_entry_fails(dtype, drift):
         answer.check({"dx": dx})
 
 
+def test_a_baseline_that_fails_excuses_nothing():
+    call, inputs = case("gelu-bwd", "1,40,50")
+    dx = reference.compute(call, inputs, np.float32)["dx"]
+    Answer(call, inputs, baseline={"dx": dx * 1.01}).check({"dx": dx * 1.01})
+    with pytest.raises(AssertionError, match="has error"):
+        Answer(call, inputs, baseline={"dx": dx * 2}).check({"dx": dx * 1.01})
+
+
 @pytest.mark.parametrize(("batch", "value"), [(0, np.nan), (0, np.inf), (2, 0), (2, np.inf)])
 def test_added_or_hidden_nan_fails(batch, value):
     answer, dx = answer_and_result("float32")

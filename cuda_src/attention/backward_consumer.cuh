@@ -2,13 +2,19 @@
 #pragma once
 
 #include "attention/backward_layout.cuh"
+#include "attention/backward_mask.cuh"
+#include "common/opaque.cuh"
 #include "common/reduce.cuh"
 #include "ptx/math.cuh"
 
 using Operand = OperandOf<Element>;
 using Rotation = Turns<kConsumers, kTurnBarrier>;
 using Scores = float[kStep / 2];
+using Note = std::conditional_t<kByKey, StepNote, SlabNote>;  // Of the streamed rows.
 using ptx::Major;
+#ifndef EARLY
+#define EARLY (DEPTH < 128 ? 4 : 0)
+#endif
 
 __host__ __device__ constexpr int byte_of(int piece, int channel) {
   return (piece * kDepth + channel) * sizeof(Operand);
@@ -37,10 +43,7 @@ struct OwnRows {
   __device__ __forceinline__ void start_dots(float (&dots)[kCount],
                                              const Tile<kStep, kRowBytes>& other, int first = 0,
                                              bool onto = false) {
-    // Left to itself, the compiler keeps all of the own tile's descriptors in registers.
-    uint32_t zero[1] = {};
-    ptx::pin_registers(zero);
-    const auto& own = (&tile)[zero[0]];
+    const auto& own = (&tile)[opaque(0)];
     issue_product<Element, kDepth / kWgmmaDepth>(
         [&](Piece query, Piece key, int step, bool accumulate) {
           accumulate |= onto;
@@ -65,55 +68,35 @@ struct OwnRows {
 struct Gradient {
   static constexpr int kPartColumns = kSplit && kDepth > 64 ? (kByKey ? 32 : 64) : kDepth;
   static constexpr int kParts = kDepth / kPartColumns;
-#ifndef WIDE
-#define WIDE 0
-#endif
-  static constexpr bool kWide = WIDE;
-  using Sums = float[kPartColumns / 2];
-  using Part = float[kWide ? kPartColumns : kPartColumns / 2];
+  using Part = float[kPartColumns / 2];
 
-  Sums sums[kParts] = {};
+  Part sums[kParts] = {};
   Fragments<Element, kStep> weights;
   float units[2];  // float32 only: the true size of 1 in each row's product.
 
-  // P and dS span far more binades than the split holds, so each row of each step has its own
-  // scale.
-  __device__ __forceinline__ void set_weights(const Scores& x, float streamed_unit) {
-    float up[2] = {1, 1};
-    if constexpr (kSplit) {
-      float top[4] = {};  // Two chains a row, to halve the latency.
+  __device__ __forceinline__ void set_weights(const Scores& x, float unit) {
+    units[0] = units[1] = unit;
 #pragma unroll
-      for (int i = 0; i < kStep / 2; ++i) top[i % 4] = fmaxf(top[i % 4], fabsf(x[i]));
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const SplitScale scale = split_scale(lanes_max<kQuad>(fmaxf(top[2 * r], top[2 * r + 1])));
-        up[r] = scale.up;
-        units[r] = scale.down * streamed_unit;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kStep / 2; i += 2)
-      weights.set(i, x[i] * up[row_of(i)], x[i + 1] * up[row_of(i)]);
+    for (int i = 0; i < kStep / 2; i += 2) weights.set(i, x[i], x[i + 1]);
     weights.pin();
   }
 
-  __device__ __forceinline__ void start(int index, Part& part, const Tile<kStep, kRowBytes>& rows) {
-#if WIDE
-    ptx::wgmma_fence();
+  // Scales each row first, given a bound on this thread's part of it.
+  __device__ __forceinline__ void set_weights(Scores& x, float unit, const float (&bounds)[2]) {
+    const SplitScale scales[2] = {split_scale(lanes_max<kQuad>(bounds[0])),
+                                  split_scale(lanes_max<kQuad>(bounds[1]))};
 #pragma unroll
-    for (int i = 0; i < 2 * weights.kSteps; ++i) {
-      const int step = i % weights.kSteps;
-      ptx::wgmma<Operand, Major::MN>(part, weights.pieces[i < weights.kSteps ? kLo : kHi][step],
-                                     rows.operand(step * kWgmmaDepth, 0), i > 0);
-    }
-    ptx::wgmma_commit();
-#else
+    for (int i = 0; i < kStep / 2; ++i) x[i] *= scales[row_of(i)].up;
+    set_weights(x, unit);
+    for (int r = 0; r < 2; ++r) units[r] *= scales[r].down;
+  }
+
+  __device__ __forceinline__ void start(int index, Part& part, const Tile<kStep, kRowBytes>& rows) {
     issue_product<Element, kStep / kWgmmaDepth>([&](Piece a, Piece b, int step, bool accumulate) {
       const uint64_t right = rows.operand(step * kWgmmaDepth, byte_of(b, index * kPartColumns));
       ptx::wgmma<Operand, Major::MN>(kSplit ? part : sums[index], weights.pieces[a][step], right,
                                      accumulate || !kSplit);
     });
-#endif
   }
 
   // Follows the wait for the product that start() issued.
@@ -122,8 +105,7 @@ struct Gradient {
       ptx::pin_registers(part);
 #pragma unroll
       for (int i = 0; i < kPartColumns / 2; ++i)
-        sums[index][i] = fmaf(kWide ? part[i] + part[i + kWide * kPartColumns / 2] : part[i],
-                              units[row_of(i)], sums[index][i]);
+        sums[index][i] = fmaf(part[i], units[row_of(i)], sums[index][i]);
     }
     ptx::pin_registers(sums[index]);
   }
@@ -187,16 +169,17 @@ class Consumer {
                                      190 * sizeof(float);
   // Beyond this offset, its rounding alone could take a weight out of float32's range.
   static constexpr float kLargestOffset = 0x1p22f;
+  // Beyond this unit, a dP whose weight is zero could overflow, and leave NaN.
+  static constexpr float kLargestUnit = 0x1p80f;
 
   // A turn holds the gradient products of one step and the dot products of the next. The other
   // consumer's turn then covers this one's work on each element.
   __device__ __forceinline__ void sweep(StepRange steps, int head) {
-    const SlabNote* notes =
-        kSplit ? buffers_.streamed_notes + int64_t(head) * shape_.streamed_slabs : nullptr;
+    const Note* notes = kSplit ? streamed_notes() + int64_t(head) * shape_.streamed_slabs : nullptr;
     Place place = cursor_.take();
     {
       Scores s, dp;
-      const SlabNote note = note_of(notes, steps.first);
+      const Note note = note_of(notes, steps.first);
       shared_.landed.wait(place);
       turns_.take();
       scored_.start_dots(s, stage(place).scored);
@@ -216,7 +199,7 @@ class Consumer {
       const bool never = shape_.batch_heads == 0;
       Scores& s = kReuseBoth ? reinterpret_cast<Scores&>(parts[kProducts % 2]) : fresh[0];
       Scores& dp = kReuseLast ? reinterpret_cast<Scores&>(parts[(kProducts - 1) % 2]) : fresh[1];
-      const SlabNote note = note_of(notes, step);
+      const Note note = note_of(notes, step);
       const Place before = place;
       place = cursor_.take();
       turns_.take();
@@ -288,7 +271,7 @@ class Consumer {
 
   // From S, which is ready, and dP, which is still in flight, to the gradients' weights.
   __device__ __forceinline__ void differentiate(Scores& s, Scores& dp, Place place, int step,
-                                                SlabNote note) {
+                                                Note note) {
     const Terms* streamed = shared_.terms[place.stage] + thread_column() / 2;
     // The terms of element i's query are entry `half(i)` of `terms(i)`.
     const auto terms = [&](int i) -> const Terms& {
@@ -298,37 +281,49 @@ class Consumer {
     const float gain =
         kSplit ? own_note_.scored_unit * note.scored_unit * shape_.gain : shape_.gain;
     const float dp_unit = kSplit ? own_note_.weighted_unit * note.weighted_unit : 1;
-    // exp2 overlaps dP where the special function unit is the bottleneck; at a depth of 128 it is
-    // faster interleaved with the rest.
-    constexpr bool kEarly = !SOFTCAP && kDepth < 128;
+    // This many exponentials overlap dP. The rest are faster interleaved with other work.
+    constexpr int kEarly = SOFTCAP ? 0 : kStep / 2 * EARLY / 4;
 
     ptx::pin_registers(s);
 #pragma unroll
     for (int i = 0; i < kStep / 2; ++i) {
       s[i] = SOFTCAP ? tanhf(s[i] * gain) : fmaf(s[i], gain, terms(i).offset[half(i)]);
-      if constexpr (kEarly) s[i] = ptx::exp2(s[i]);
+      if (i < kEarly) s[i] = ptx::exp2(s[i]);
     }
-    mask(s, step * kStep, kEarly ? 0 : -INFINITY);
+    mask<kEarly>(s, step * kStep);
 
     await(dp);
-    float totals[2] = {-0.f, -0.f}, excesses[2] = {-0.f, -0.f};
+    float totals[2] = {-0.f, -0.f}, excesses[2] = {-0.f, -0.f}, sizes[2] = {-0.f, -0.f};
 #pragma unroll
     for (int i = 0; i < kStep / 2; ++i) {
       const float slope = SOFTCAP ? fmaxf(fmaf(-s[i], s[i], 1), 0) : 1;
       if constexpr (SOFTCAP) s[i] = fmaf(s[i], shape_.cap, terms(i).offset[half(i)]);
-      if constexpr (!kEarly) s[i] = ptx::exp2(s[i]);
+      if (i >= kEarly) s[i] = ptx::exp2(s[i]);
       if constexpr (kSplit && kByKey) s[i] *= terms(i).weight[half(i)];
       dp[i] = s[i] * fmaf(dp[i], dp_unit, -terms(i).delta[half(i)]);
       totals[row_of(i)] += s[i];
       excesses[row_of(i)] += dp[i];
       dp[i] *= slope;
+      sizes[row_of(i)] += fabsf(dp[i]);  // As good a bound as the maximum, at half the cost.
     }
-    if constexpr (kSplit && !kByKey) {
+#if BY_KEY
+    largest_dp_unit_ = fmaxf(largest_dp_unit_, dp_unit);
+    gradients_[0].set_weights(s, note.dv_unit);
+    gradients_[1].set_weights(dp, note.dk_unit);
+#else
+    if constexpr (kSplit) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) totals_[r] += totals[r], excesses_[r] += excesses[r];
+      for (int r = 0; r < 2; ++r) {
+        totals_[r] += totals[r];
+        excesses_[r] += excesses[r];
+        p_bounds_[r] = fmaxf(p_bounds_[r], totals[r]);
+        ds_bounds_[r] = fmaxf(ds_bounds_[r], sizes[r]);
+      }
+      gradients_[0].set_weights(dp, note.scored_unit, sizes);
+    } else {
+      gradients_[0].set_weights(dp, 1);
     }
-    if constexpr (kByKey) gradients_[0].set_weights(s, note.weighted_unit);
-    gradients_[kGradients - 1].set_weights(dp, note.scored_unit);
+#endif
   }
 
   template <int kCount>
@@ -338,7 +333,8 @@ class Consumer {
   }
 
   // Hides what lies outside the band, or past the last streamed row.
-  __device__ __forceinline__ void mask(Scores& p, int first, float hidden) const {
+  template <int kEarly>
+  __device__ __forceinline__ void mask(Scores& p, int first) const {
     const int last = first + kStep - 1;
     if (last < shape_.streamed_rows && last - first_row_ <= shape_.highest &&
         first - (first_row_ + kWgmmaRows - 1) >= shape_.lowest)
@@ -348,9 +344,7 @@ class Consumer {
       const int own = first_row_ + thread_row(r), streamed = first + thread_column();
       const int from = own + shape_.lowest - streamed;
       const int to = min(own + shape_.highest, shape_.streamed_rows - 1) - streamed;
-#pragma unroll
-      for (int i = 0; i < kStep / 2; ++i)
-        if (row_of(i) == r && (column_of(i) < from || column_of(i) > to)) p[i] = hidden;
+      hide_outside<kEarly>(p, r, from, to);
     }
   }
 
@@ -397,40 +391,82 @@ class Consumer {
 
   __device__ __forceinline__ void end() {
     float factors[2] = {shape_.scale, shape_.scale};
-    bool redo = kSplit && own_note_.faint;
-    if constexpr (!kByKey) {
+    bool redo = kSplit && (own_note_.faint || largest_dp_unit_ > kLargestUnit);
+    if constexpr (kSplit && !kByKey) {
+      correct_terms();
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if constexpr (kSplit) {
-          // A row of P sums to 1 and one of dS to 0. What they miss by is the rounding of lse, and
-          // the tensor cores' bias in dP: both would add up over the queries in dK and dV.
-          const float total = lanes_sum<kQuad>(totals_[r]), inverse = total == 0 ? 0 : 1 / total;
-          own_terms_.delta[r] += lanes_sum<kQuad>(excesses_[r]) * inverse;
-          own_terms_.weight[r] *= inverse;
-          factors[r] *= own_terms_.weight[r];
-          redo |= fabsf(own_terms_.offset[r]) > kLargestOffset;
-        }
-        if (thread_column() == 0) {
-          Terms& terms = stored_terms(r);
-          const int half = thread_row(r) % 2;
-          terms.offset[half] = own_terms_.offset[r];
-          terms.delta[half] = own_terms_.delta[r];
-          if constexpr (kSplit) terms.weight[half] = own_terms_.weight[r];
-        }
+        factors[r] *= own_terms_.weight[r];
+        redo |= fabsf(own_terms_.offset[r]) > kLargestOffset;
       }
     }
     if (redo) buffers_.redo[kByKey ? item_.head : item_.head / shape_.group] = 1;
 
     // No product of another warp may still be reading the own rows.
     ptx::named_sync(kStoreBarrier + turns_.consumer, kWarpgroup);
+    if constexpr (kSplit && !kByKey) scale_terms();
+    if constexpr (!kByKey) store_terms();
     gradients_[kGradients - 1].write(scored_.tile, factors);
     if constexpr (kByKey) gradients_[0].write(weighted_.tile, {1, 1});
     ptx::fence_async_proxy();
     shared_.own_written[turns_.consumer].arrive(own_place_);
   }
 
-  static __device__ __forceinline__ SlabNote note_of(const SlabNote* notes, int step) {
-    return kSplit ? notes[step * kStep / kWgmmaRows] : SlabNote{};
+  // A row of P sums to 1 and one of dS to 0. What they miss by is the rounding of lse, and the
+  // tensor cores' bias in dP: both would add up over the queries in dK and dV.
+  __device__ __forceinline__ void correct_terms() {
+    float w_top = 0, ds_top = 0;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float total = lanes_sum<kQuad>(totals_[r]), inverse = total == 0 ? 0 : 1 / total;
+      const float delta = own_terms_.delta[r] + lanes_sum<kQuad>(excesses_[r]) * inverse;
+      const float shift = fabsf(delta - own_terms_.delta[r]);
+      own_terms_.delta[r] = delta;
+      own_terms_.weight[r] *= inverse;
+      w_top = fmaxf(w_top, p_bounds_[r] * own_terms_.weight[r]);
+      ds_top = fmaxf(ds_top, fmaf(p_bounds_[r], shift, ds_bounds_[r]) * own_terms_.weight[r]);
+    }
+    const float2 tops = make_float2(lanes_max(w_top), lanes_max(ds_top));
+    if (threadIdx.x % kWarp == 0) shared_.tops[turns_.consumer][threadIdx.x / kWarp % 4] = tops;
+  }
+
+  // The kernel by key meets the same P and dP, so the bounds found here spare it any search.
+  __device__ __forceinline__ void scale_terms() {
+    float w_top = 0, ds_top = 0;
+#pragma unroll
+    for (const float2 tops : shared_.tops[turns_.consumer])
+      w_top = fmaxf(w_top, tops.x), ds_top = fmaxf(ds_top, tops.y);
+    const SplitScale w = split_scale(w_top), ds = split_scale(ds_top);
+    const float ratio = ds_top == 0 ? 0 : ds.up * w.down;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) own_terms_.weight[r] *= w.up, own_terms_.delta[r] *= ratio;
+    if (threadIdx.x % kWarpgroup == 0)
+      buffers_.step_notes[slab()] = {own_note_.scored_unit, own_note_.weighted_unit * ratio,
+                                     own_note_.scored_unit * ds.down,
+                                     own_note_.weighted_unit * w.down};
+  }
+
+  __device__ __forceinline__ void store_terms() const {
+    if (thread_column() != 0) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      Terms& terms = stored_terms(r);
+      const int half = thread_row(r) % 2;
+      terms.offset[half] = own_terms_.offset[r];
+      terms.delta[half] = own_terms_.delta[r];
+      if constexpr (kSplit) terms.weight[half] = own_terms_.weight[r];
+    }
+  }
+
+  __device__ __forceinline__ const Note* streamed_notes() const {
+#if BY_KEY
+    return buffers_.step_notes;
+#else
+    return buffers_.key_notes;
+#endif
+  }
+  static __device__ __forceinline__ Note note_of(const Note* notes, int step) {
+    return kSplit ? notes[step * kStep / kWgmmaRows] : Note{};
   }
   __device__ __forceinline__ const Stage& stage(Place place) const {
     return shared_.stages[place.stage];
@@ -457,5 +493,7 @@ class Consumer {
   Gradient gradients_[kGradients];
   Terms own_terms_;                          // By query: of this thread's two rows.
   SlabNote own_note_;                        // float32 only.
-  float totals_[2] = {}, excesses_[2] = {};  // float32 by query: partial row sums of P and dS.
+  float totals_[2] = {}, excesses_[2] = {};  // float32 by query: partial row sums of P and dS,
+  float p_bounds_[2] = {}, ds_bounds_[2] = {};  // and bounds on their elements.
+  float largest_dp_unit_ = 0;  // float32 by key.
 };

@@ -55,7 +55,8 @@ struct Shape {
 struct Buffers {
   const float* lse;
   Terms* terms;                                // [head][queries, in whole items / 2]
-  const SlabNote *own_notes, *streamed_notes;  // [head][slab]; float32 only, like `redo`.
+  const SlabNote *own_notes, *key_notes;  // [head][slab]; float32 only, like all that follows.
+  StepNote* step_notes;  // [head][slab]
   int* redo;                                   // [key head]
 };
 
@@ -114,6 +115,7 @@ struct Shared {
   Own own[kConsumers][kOwnStages];  // In the end, the gradients of the same rows.
   Stage stages[kStages];
   alignas(16) Terms terms[kStages][kByKey ? kStep / 2 : 1];
+  float2 tops[kConsumers][kWarpgroup / kWarp];  // Each warp's largest W and dS.
   Signal<kStages> landed, freed;
   Signal<kOwnStages> own_landed[kConsumers], own_written[kConsumers];
 };

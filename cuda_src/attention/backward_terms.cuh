@@ -19,3 +19,10 @@ struct alignas(16) SlabNote {
   float scored_unit, weighted_unit;
   int faint;  // Whether a row or channel that is not zero lies wholly below the split's range.
 };
+
+// What the kernel by query tells the one by key about 64 queries. Their terms are scaled so that W
+// and dS come out in the split's range, and these units undo that.
+struct alignas(16) StepNote {
+  float scored_unit, weighted_unit;  // Of Q; of dO in dP.
+  float dk_unit, dv_unit;            // Of the products dS^T Q and W^T dO.
+};

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -82,6 +81,11 @@ class _Side(NamedTuple):
 def plans(problem: Attention, traits: Traits) -> Iterator[Plan]:
     """The Hopper plan, given o and lse; none where the kernels do not suit the problem."""
     if traits.hopper and _suits(problem):
+        if problem.dtype != "float32":
+            from cudaops_cli.kernels import attention_backward_relay
+
+            yield attention_backward_relay.plan(problem, traits)
+            return
         yield plan(problem, traits, *_CONFIGS[ITEM_BYTES[problem.dtype], _depth(problem)])
 
 
@@ -153,6 +157,7 @@ def plan(problem: Attention, traits: Traits, by_query: Config, by_key: Config) -
         split_bytes = side.batch * side.heads * side.rows * _depth(problem) * 4
         scratch |= {f"split_{name}": split_bytes for name in (side.scored, side.weighted)}
         scratch[side.notes] = side.slabs * _NOTE_BYTES
+    scratch["step_notes"] = queries.slabs * _NOTE_BYTES
     scratch |= attention_backward_portable.scratch(problem)
     repair = attention_backward_portable.repair(problem, traits, "redo_heads")
     return Plan(
@@ -218,7 +223,9 @@ def _gradients(problem: Attention, traits: Traits, config: Config, *, by_key: bo
         np.float32(problem.scale),
     )
     of_split = (
-        (own.notes, streamed.notes, "redo_heads") if problem.dtype == "float32" else (None,) * 3
+        (own.notes, "k_notes", "step_notes", "redo_heads")
+        if problem.dtype == "float32"
+        else (None,) * 4
     )
     row_bytes = max(_depth(problem) * ITEM_BYTES[problem.dtype], _PANEL_BYTES)
     tile_rows = config.stages * config.step + config.own_stages * _ITEM

@@ -1,0 +1,233 @@
+// A consumer warpgroup of gradients.cu: 64 keys of each item, and one share of each step's dQ.
+#pragma once
+
+#include "attention/backward_mask.cuh"
+#include "attention/backward_relay/layout.cuh"
+#include "common/opaque.cuh"
+#include "ptx/math.cuh"
+
+#ifndef EARLY
+#define EARLY 2
+#endif
+
+using ptx::Major;
+using Rotation = Turns<kConsumers, kTurnBarrier>;
+using Scores = float[kStep / 2];  // Transposed: a row for each key.
+using Weights = Fragments<Element, kStep>;
+using Gradient = float[kDepth / 2];
+using ShareSums = float[kShareChannels / 2];
+
+constexpr int kStepBytes = kWgmmaDepth * sizeof(Element);  // Of one wgmma along a row.
+
+// Writes 64 rows to a tile, from `top` down.
+template <int kColumns, class Target>
+__device__ __forceinline__ void store_rows(Target& tile, int top,
+                                           const Fragments<Element, kColumns>& rows) {
+  const unsigned thread = opaque(threadIdx.x), lane = thread % kWarp;
+  const unsigned row = top + thread / kWarp % 4 * 16 + lane % 16;
+#pragma unroll
+  for (int i = 0; i < rows.kSteps; ++i)
+    ptx::store_matrices(&tile.template at<uint4>(row, i * kStepBytes + lane / 16 * 16),
+                        rows.pieces[kHi][i]);
+  ptx::fence_async_proxy();
+}
+
+template <int kCount>
+__device__ __forceinline__ auto rounded(const float (&x)[kCount], float factor = 1) {
+  Fragments<Element, 2 * kCount> fragments;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) fragments.set(i, x[i] * factor, x[i + 1] * factor);
+  return fragments;
+}
+
+class Consumer {
+ public:
+  __device__ __forceinline__ Consumer(Shared& shared, const Shape& shape, int index)
+      : shared_(shared), shape_(shape), index_(index), turns_{index} {}
+
+  __device__ __forceinline__ void run() {
+    ItemReader reader;
+    turns_.open();
+    for (Item item; (item = reader.next(shared_)).exists();) {
+      work_on(item);
+      k_place_.take();
+      v_place_.take();
+    }
+    turns_.close();
+  }
+
+ private:
+  __device__ __forceinline__ void work_on(Item item) {
+    const StepRange steps = item.steps(shape_);
+    const Leg leg(shape_, item);
+    const int first_key = item.index * kItemKeys + index_ * kWgmmaRows;
+    Gradient dk = {}, dv = {};
+    shared_.k_landed.wait(k_place_);
+#pragma unroll 1
+    for (int member = 0; member < shape_.group; ++member) {
+#pragma unroll 1
+      for (int step = steps.end - 1; step >= steps.first; --step) {
+        ShareSums dq;
+        take_step(dq, dk, dv, first_key, step * kStep);
+        hand_over(dq, leg.is_first(step), leg.is_last(step));
+      }
+    }
+    shared_.v_landed[index_].wait(v_place_);  // In case there was no step.
+    store_rows(values(), 0, rounded(dv));
+    shared_.dv_written[index_].arrive(v_place_);
+    shared_.ds_read.wait_previous_lap(ds_place_);  // The other's dQ reads these keys too.
+    store_rows(keys(index_), 0, rounded(dk, shape_.scale));
+    shared_.dk_written.arrive(k_place_);
+  }
+
+  // Two turns on the tensor cores. While this consumer works on each element, the other has its.
+  __device__ __forceinline__ void take_step(ShareSums& dq, Gradient& dk, Gradient& dv,
+                                            int first_key, int first_query) {
+    const Cursor<kStages> place = cursor_.take();
+    const Stage& stage = shared_.stages[place.stage];
+    Scores s, dp;
+    shared_.landed.wait(place);
+    turns_.take();
+    start_dots(s, keys(index_), stage.q);
+    shared_.v_landed[index_].wait(v_place_);
+    start_dots(dp, values(), stage.d_o);
+    turns_.pass();
+
+    const Terms* terms = shared_.terms[place.stage];
+    constexpr int kEarly = SOFTCAP ? 0 : kStep / 2 * EARLY / 4;
+    ptx::wgmma_wait<1>();
+    ptx::pin_registers(s);
+#pragma unroll
+    for (int i = 0; i < kStep / 2; ++i) {
+      s[i] = SOFTCAP ? tanhf(s[i] * shape_.gain)
+                     : fmaf(s[i], shape_.gain, term(terms, &Terms::offset, i));
+      if (i < kEarly) s[i] = ptx::exp2(s[i]);
+    }
+    mask<kEarly>(s, first_key, first_query);
+    ptx::wgmma_wait<0>();
+    ptx::pin_registers(dp);
+#pragma unroll
+    for (int i = 0; i < kStep / 2; ++i) {
+      const float slope = SOFTCAP ? fmaxf(fmaf(-s[i], s[i], 1), 0) : 1;
+      if constexpr (SOFTCAP) s[i] = fmaf(s[i], shape_.cap, term(terms, &Terms::offset, i));
+      if (i >= kEarly) s[i] = ptx::exp2(s[i]);
+      dp[i] = s[i] * (dp[i] - term(terms, &Terms::delta, i)) * slope;
+    }
+    Weights p = rounded(s), ds = rounded(dp);
+    p.pin();
+    ds.pin();
+
+    const Cursor<1> ds_place = ds_place_.take();
+    shared_.ds_read.wait_previous_lap(ds_place);
+    store_rows(shared_.ds, index_ * kWgmmaRows, ds);
+    shared_.ds_written.arrive(ds_place);
+    turns_.take();
+    start_sums(dv, p, stage.d_o);
+    start_sums(dk, ds, stage.q);
+    shared_.ds_written.wait(ds_place);
+    start_share(dq);
+    turns_.pass();
+    ptx::wgmma_wait<1>();
+    ptx::pin_registers(dk);
+    ptx::pin_registers(dv);
+    shared_.freed.arrive(place);
+    ptx::wgmma_wait<0>();
+    ptx::pin_registers(dq);
+    shared_.ds_read.arrive(ds_place);
+  }
+
+  // That of the query of element i.
+  static __device__ __forceinline__ float term(const Terms* terms,
+                                               float (Terms::*kind)[kWgmmaRows], int i) {
+    const int place = Terms::place(column_of(i) % kWgmmaRows);
+    const float* four = terms[column_of(i) / kWgmmaRows].*kind + place / 4 * 4;
+    const float4 x = reinterpret_cast<const float4*>(four)[threadIdx.x % kQuad];
+    return place % 4 == 0 ? x.x : place % 4 == 1 ? x.y : place % 4 == 2 ? x.z : x.w;
+  }
+
+  // dots = own * transpose(streamed).
+  static __device__ __forceinline__ void start_dots(Scores& dots, const Own& own,
+                                                    const Tile<kStep, kRowBytes>& streamed) {
+    issue_product<Element, kDepth / kWgmmaDepth>([&](Piece, Piece, int i, bool accumulate) {
+      ptx::wgmma<Element, Major::K, Major::K>(dots, own.operand(0, i * kStepBytes),
+                                              streamed.operand(0, i * kStepBytes), accumulate);
+    });
+  }
+
+  // sums += weights * streamed.
+  static __device__ __forceinline__ void start_sums(Gradient& sums, const Weights& weights,
+                                                    const Tile<kStep, kRowBytes>& streamed) {
+    issue_product<Element, Weights::kSteps>([&](Piece, Piece, int i, bool) {
+      ptx::wgmma<Element, Major::MN>(sums, weights.pieces[kHi][i],
+                                     streamed.operand(i * kWgmmaDepth, 0), true);
+    });
+  }
+
+  // This consumer's share of dS K, over the keys of both.
+  __device__ __forceinline__ void start_share(ShareSums& dq) const {
+    const int panel = index_ * kPanelBytes;
+    issue_product<Element, kItemKeys / kWgmmaDepth>([&](Piece, Piece, int i, bool accumulate) {
+      const int key = i * kWgmmaDepth;
+      ptx::wgmma<Element, Major::MN, Major::MN>(
+          dq, shared_.ds.operand(key, kDeep ? 0 : panel),
+          keys(key / kWgmmaRows).operand(key % kWgmmaRows, kDeep ? panel : 0), accumulate);
+    });
+  }
+
+  // Hides what lies outside the band, or past the last key. The first kEarly elements are weights
+  // already, and the rest still exponents.
+  template <int kEarly>
+  __device__ __forceinline__ void mask(Scores& s, int first_key, int first_query) const {
+    const int last_key = first_key + kWgmmaRows - 1;
+    if (last_key < shape_.keys && first_query - last_key >= shape_.lowest &&
+        first_query + kStep - 1 - first_key <= shape_.highest)
+      return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int key = first_key + thread_row(r), query = first_query + thread_column();
+      const int from = key < shape_.keys ? key + shape_.lowest - query : kStep;
+      const int to = key + shape_.highest - query;
+      hide_outside<kEarly>(s, r, from, to);
+    }
+  }
+
+  // Gives the share to relay_shares(): as it is or, on the last leg, as finished rows of dQ.
+  __device__ __forceinline__ void hand_over(ShareSums& dq, bool first, bool last) {
+    Share& share = shared_.shares[index_];
+    const int thread = threadIdx.x % kWarpgroup;
+    const Cursor<1> place = share_place_.take();
+    shared_.share_sent[index_].wait_previous_lap(place);
+    if (!last) {
+#pragma unroll
+      for (int i = 0; i < kShareChannels / 2; i += 4)
+        share.floats[i / 4][thread] = make_float4(dq[i], dq[i + 1], dq[i + 2], dq[i + 3]);
+      ptx::fence_async_proxy();
+    } else {
+      if (!first) {
+        shared_.sum_landed[index_].wait(sum_place_.take());
+#pragma unroll
+        for (int i = 0; i < kShareChannels / 2; i += 4) {
+          const float4 sum = share.floats[i / 4][thread];
+          dq[i] += sum.x, dq[i + 1] += sum.y, dq[i + 2] += sum.z, dq[i + 3] += sum.w;
+        }
+        ptx::named_sync(kOwnBarrier + index_, kWarpgroup);
+      }
+      store_rows(share.finished, 0, rounded(dq, shape_.scale));
+    }
+    shared_.share_written[index_].arrive(place);
+  }
+
+  __device__ __forceinline__ Own& keys(int consumer) const {
+    return shared_.k[k_place_.stage][consumer];
+  }
+  __device__ __forceinline__ Own& values() const { return shared_.v[v_place_.stage][index_]; }
+
+  Shared& shared_;
+  const Shape& shape_;
+  const int index_;
+  const Rotation turns_;
+  Cursor<kStages> cursor_;
+  Cursor<kKeyStages> k_place_;
+  Cursor<kValueStages> v_place_;
+  Cursor<1> ds_place_, share_place_, sum_place_;
+};

@@ -1,0 +1,152 @@
+// What the roles of gradients.cu agree on: tile sizes, the order of work, and shared memory.
+#pragma once
+
+#include "attention/backward_relay/terms.cuh"
+#include "attention/fragments.cuh"
+#include "attention/tile_copy.cuh"
+#include "common/divisor.cuh"
+#include "common/pipeline.cuh"
+
+using Element = ELEMENT;
+constexpr int kDepth = DEPTH;
+constexpr int kRowBytes = ceil_div<int>(kDepth * sizeof(Element), kPanelBytes) * kPanelBytes;
+constexpr int kConsumers = 2;
+constexpr int kItemKeys = kConsumers * kWgmmaRows;
+
+// Each consumer finds one share of a step's dQ: 64 queries by up to 64 channels. The two shares lie
+// side by side where the rows are deep, and one above the other where they are not.
+constexpr bool kDeep = kDepth > 64;
+constexpr int kStep = kDeep ? 64 : 128;  // Queries.
+constexpr int kShareChannels = kDeep ? 64 : kDepth;
+constexpr int kShareFloats = kWgmmaRows * kShareChannels;
+
+// As many as shared memory holds.
+constexpr int kStages = 2, kKeyStages = 2, kValueStages = kDeep ? 1 : 2;
+
+static_assert(sizeof(Element) == 2 && (kDepth == 32 || kDepth == 64 || kDepth == 128));
+
+// Named barriers. Each consumer has its own of both kinds.
+enum Barrier { kTurnBarrier = 1, kOwnBarrier = kTurnBarrier + kConsumers };
+
+struct Maps {
+  ptx::TensorMap q, k, v, d_o, dq, dk, dv;
+};
+
+struct Shape {
+  int batch_heads;  // Like `heads`, of the keys.
+  Divisor heads;
+  int group;
+  int queries, keys;
+  int steps, items;     // In a head.
+  int abreast;          // How many heads are worked on at a time.
+  int lowest, highest;  // Key j meets query i when lowest <= i - j <= highest.
+  float gain;           // From q.k to a score in base 2 or, under a soft cap, to tanh's argument.
+  float cap;            // In base 2.
+  float scale;
+};
+
+struct Buffers {
+  const Terms* terms;  // [query head][step][kStep / 64]
+  float* sums;         // [query head][step][consumer][kShareFloats]: dQ so far.
+  int* tickets;        // How many items were taken.
+  int* progress;       // [key head][item][consumer]: see relay_shares().
+};
+
+struct StepRange {
+  int first, end;
+};
+
+// One item of work: kItemKeys keys of one head.
+struct alignas(8) Item {
+  int head;  // Counted through the whole batch. It is negative when the work has run out.
+  int index;
+
+  // An item's ticket comes after that of the item in front of it in its head, for which it may have
+  // to wait. Several heads go abreast, which puts time between the two.
+  static __device__ __forceinline__ Item of_ticket(const Shape& shape, unsigned ticket) {
+    if (ticket >= unsigned(shape.batch_heads * shape.items)) return {-1, 0};
+    const unsigned first = ticket / unsigned(shape.abreast * shape.items) * shape.abreast;
+    const unsigned heads = min(shape.abreast, shape.batch_heads - int(first));
+    const unsigned within = ticket - first * shape.items;
+    return {int(first + within % heads), int(within / heads)};
+  }
+
+  __device__ __forceinline__ bool exists() const { return head >= 0; }
+
+  // The steps that hold a query which meets a key of the item `ahead` places on in the head.
+  __device__ __forceinline__ StepRange steps(const Shape& shape, int ahead = 0) const {
+    const int first = (index + ahead) * kItemKeys, last = min(first + kItemKeys, shape.keys) - 1;
+    const int from = max(first + shape.lowest, 0);
+    const int to = min(last + shape.highest, shape.queries - 1);
+    if (first < 0 || last < first || to < from) return {0, 0};
+    return {from / kStep, to / kStep + 1};
+  }
+
+  __device__ __forceinline__ Corner keys(const Shape& shape, int consumer) const {
+    return {index * kItemKeys + consumer * kWgmmaRows, head % shape.heads, head / shape.heads};
+  }
+
+  // Of one `member` of the group of query heads.
+  __device__ __forceinline__ Corner queries(const Shape& shape, int member, int step) const {
+    return {step * kStep, head % shape.heads * shape.group + member, head / shape.heads};
+  }
+  __device__ __forceinline__ int64_t step_index(const Shape& shape, int member, int step) const {
+    return int64_t(head * shape.group + member) * shape.steps + step;
+  }
+};
+
+// An item's place among those that add to the dQ of each of its steps. They are consecutive.
+struct Leg {
+  StepRange before, after;
+
+  __device__ __forceinline__ Leg(const Shape& shape, Item item)
+      : before(item.steps(shape, -1)), after(item.steps(shape, 1)) {}
+
+  __device__ __forceinline__ bool is_first(int step) const { return step >= before.end; }
+  __device__ __forceinline__ bool is_last(int step) const {
+    return step < after.first || after.end == 0;
+  }
+};
+
+using Own = Tile<kWgmmaRows, kRowBytes>;
+
+struct Stage {
+  Tile<kStep, kRowBytes> q, d_o;
+};
+
+union Share {
+  float4 floats[kShareFloats / 4 / kWarpgroup][kWarpgroup];  // Each thread's, as it holds them.
+  Tile<kWgmmaRows, kPanelBytes> finished;
+};
+
+struct Shared {
+  Own k[kKeyStages][kConsumers], v[kValueStages][kConsumers];  // In the end, dK and dV.
+  Stage stages[kStages];
+  Tile<kItemKeys, kStep * sizeof(Element)> ds;  // Transposed.
+  Share shares[kConsumers];
+  Terms terms[kStages][kStep / kWgmmaRows];
+  Item items[2];
+
+  Signal<2> item_posted, item_read;
+  Signal<kKeyStages> k_landed, dk_written;
+  Signal<kValueStages> v_landed[kConsumers], dv_written[kConsumers];
+  Signal<kStages> landed, freed;
+  Signal<1> ds_written, ds_read;
+  Signal<1> share_written[kConsumers], share_sent[kConsumers], sum_landed[kConsumers];
+};
+static_assert(sizeof(Shared) <= 227 * 1024);
+
+// The items that the streaming warp posts, as every other warp reads them.
+struct ItemReader {
+  Cursor<2> cursor;
+
+  __device__ __forceinline__ Item next(Shared& shared) {
+    const Cursor<2> place = cursor.take();
+    shared.item_posted.wait(place);
+    // The shuffles tell the compiler that the item is the same across the warp.
+    const Item item = {__shfl_sync(kAllLanes, shared.items[place.stage].head, 0),
+                       __shfl_sync(kAllLanes, shared.items[place.stage].index, 0)};
+    shared.item_read.arrive(place);
+    return item;
+  }
+};

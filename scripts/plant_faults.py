@@ -1,0 +1,247 @@
+"""Show that the tests catch broken kernels with no GPU: python scripts/plant_faults.py [WORD]..."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import click
+
+ROOT = Path(__file__).resolve().parents[1]
+COPIED = ("cuda_src", "cudaops_cli", "tests")
+PYTEST = (sys.executable, "-m", "pytest", "-qx", "--tb=no", "-rf", "--device=emulator")
+PATIENCE = 900  # Seconds for one run of pytest: a fault may turn a loop into an endless one.
+
+
+class Fault(NamedTuple):
+    """One wrong edit to a file under cuda_src."""
+
+    kind: Literal["block index", "tail mask", "rescale"]
+    source: str
+    right: str  # Stands once in the source, however its lines are broken.
+    wrong: str
+
+    def planted_in(self, text: str) -> str:
+        """The text with the fault."""
+        pattern = r"\s+".join(map(re.escape, self.right.split()))
+        planted, count = re.subn(pattern, lambda _: self.wrong, text)
+        if count != 1:
+            raise LookupError(f"{self.source} has {count} places that read {self.right!r}")
+        return planted
+
+
+class Family(NamedTuple):
+    """Some kernels, the files of tests/kernels that answer for them, and their faults."""
+
+    name: str
+    tests: tuple[str, ...]
+    faults: tuple[Fault, ...]
+
+
+def index(source: str, right: str, wrong: str) -> Fault:
+    """A block takes the wrong piece of the work."""
+    return Fault("block index", source, right, wrong)
+
+
+def tail(source: str, right: str, wrong: str) -> Fault:
+    """What lies past the end is not left out."""
+    return Fault("tail mask", source, right, wrong)
+
+
+def rescale(source: str, right: str, wrong: str) -> Fault:
+    """A partial result is not brought to the scale of the whole."""
+    return Fault("rescale", source, right, wrong)
+
+
+_RELAY = "attention/backward_relay"
+FAMILIES = (
+    Family(
+        "attention forward, portable",
+        ("test_attention_forward.py",),
+        (
+            index("attention/forward_portable.cu", "(tiles - 1 - int(", "(tiles - int("),
+            tail("attention/portable.cuh", "&& first + kStep <= other_count()", ""),
+            rescale("attention/forward_portable.cu", "total[i], keep[i],", "total[i], 1.f,"),
+        ),
+    ),
+    Family(
+        "attention forward, Hopper",
+        ("test_attention_hopper.py", "test_attention_forward.py"),
+        (
+            index("attention/forward_producer.cuh", "shape.heads / shape.group", "shape.group"),
+            tail("attention/forward_consumer.cuh", "shape_.keys - 1)", "1 << 30)"),
+            rescale("attention/forward_consumer.cuh", "o_[i] *= decay.factors[row_of(i)]", ""),
+            rescale("attention/forward_consumer.cuh", "factors[1] * change", "factors[1]"),
+            rescale("attention/merge_parts.cu", "* exp2f(all.offset - state.offset)", ""),
+        ),
+    ),
+    Family(
+        "attention backward, portable",
+        ("test_attention_backward.py",),
+        (
+            index("attention/backward_portable.cu", "key_matrix * problem.group %", "key_matrix %"),
+            tail("attention/backward_portable.cu", "== 0 && query < problem.queries", "== 0"),
+            rescale("attention/backward_portable.cu", "* row.inverse_total", ""),
+        ),
+    ),
+    Family(
+        "attention backward, Hopper",
+        ("test_attention_backward.py",),
+        (
+            index("attention/backward_hopper.cu", "own.head, index)", "own.head, 0)"),
+            tail("attention/backward_consumer.cuh", "last < shape_.streamed_rows &&", ""),
+            rescale("attention/backward_consumer.cuh", "note_of(notes, step)", "note_of(notes, 0)"),
+            index(f"{_RELAY}/consumer.cuh", "item.index * kItemKeys +", ""),
+            tail(f"{_RELAY}/consumer.cuh", "last_key < shape_.keys &&", ""),
+            rescale(f"{_RELAY}/consumer.cuh", "rounded(dq, shape_.scale)", "rounded(dq)"),
+        ),
+    ),
+    Family(
+        "convolution, portable",
+        ("test_conv.py",),
+        (
+            index("conv/apply_portable.cu", "w + group * geometry.filters * filter_size", "w"),
+            tail("conv/apply_portable.cu", "|| column >= targets", ""),
+            index("conv/weights_portable.cu", "row_tiles % column_tiles", "column_tiles"),
+            tail("conv/weights_portable.cu", "real && filter <", "filter <"),
+        ),
+    ),
+    Family(
+        "convolution, Hopper",
+        ("test_conv.py",),
+        (
+            index("conv/schedule.cuh", "column_tile * kColumns", "0"),
+            tail("conv/store_tile.cuh", "index < s.raster.pixels &&", ""),
+            rescale("conv/apply_hopper.cu", "scales[i / 2 % 2]", "scales[0]"),
+            index("conv/weights_hopper.cu", "filter_tile * kFilters", "term_tile * kFilters"),
+            tail("conv/weights_hopper.cu", "item.first_filter + row < filters", "true"),
+            rescale("conv/weights_hopper.cu", "columns[i % 2]", "columns[0]"),
+            index("conv/weights_stacked.cu", "term_tile * s.tile_channels", "term_tile"),
+            tail("conv/weights_stacked.cu", "if (8 * j < left)", ""),
+            rescale("conv/weights_stacked.cu", "pair[e] * rows[h]", "pair[e] * rows[0]"),
+        ),
+    ),
+    Family(
+        "pooling, portable",
+        ("test_pool.py",),
+        (
+            index("pool/patch.cuh", "place.row * ROWS,", "place.row,"),
+            tail("pool/patch.cuh", "if (has(row, column))", ""),
+            index("pool/scan.cu", "thread_in_grid() / LANES", "threadIdx.x / LANES"),
+            tail("pool/gather.cu", "if (x + i < width)", ""),
+        ),
+    ),
+    Family(
+        "softmax, portable",
+        ("test_softmax.py",),
+        (
+            index("rowwise/softmax_rows.cu", "summaries[share.row]", "summaries[0]"),
+            tail("rowwise/softmax_rows.cu", "share.holds(p) ? 0 : -INFINITY", "0"),
+            rescale("rowwise/softmax.cuh", "scale.weight(piece_top, top) *", ""),
+            index("rowwise/softmax_columns.cu", "blockIdx.x / groups", "blockIdx.x % shape.slices"),
+            tail("rowwise/softmax_columns.cu", "i * parts < left ? 0 : -INFINITY", "0"),
+            rescale("rowwise/softmax_columns.cu", "* scale.weight(b.top, top)", ""),
+        ),
+    ),
+    Family(
+        "softmax, Hopper",
+        ("test_softmax.py",),
+        (
+            index("rowwise/softmax_rows.cu", "[slice * warps + warp]", "[warp]"),
+            tail("rowwise/softmax_rows.cu", "if (lane < slices)", ""),
+            rescale(
+                "rowwise/softmax_rows.cu",
+                "merge(of_warps, slices * warps, scale)",
+                "merge(of_warps, slices * warps, Scale{scale.sign, 0})",
+            ),
+        ),
+    ),
+    Family(
+        "GELU and log-sum-exp, portable",
+        ("test_gelu.py", "test_lse.py"),
+        (
+            index("rowwise/gelu_backward.cu", "thread_in_grid()", "threadIdx.x"),
+            tail("rowwise/gelu_backward.cu", "first + kItems > count", "first >= count"),
+            index("rowwise/lse.cu", "thread_in_grid()", "threadIdx.x"),
+            tail("rowwise/lse.cu", "first + kPairs > count", "first >= count"),
+        ),
+    ),
+)
+
+
+def run_tests(tree: Path, family: Family, *options: str) -> subprocess.CompletedProcess[str]:
+    """Run the family's tests in a copy of the tree, up to the first that fails."""
+    files = (f"tests/kernels/{name}" for name in family.tests)
+    # pytest cuts its summary to the terminal's width. The copy keeps its own builds.
+    environment = os.environ | {"COLUMNS": "400", "CUDAOPS_TEST_CACHE": ""}
+    return subprocess.run(
+        (*PYTEST, *options, *files),
+        cwd=tree,
+        env=environment,
+        timeout=PATIENCE,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def trial(tree: Path, family: Family, fault: Fault) -> tuple[bool, str]:
+    """Whether some test fails with the fault and passes without it, and what happened."""
+    path = tree / "cuda_src" / fault.source
+    text = path.read_text()
+    try:
+        path.write_text(fault.planted_in(text))
+        faulty = run_tests(tree, family, "--cache-clear")
+    except LookupError as error:
+        return False, f"NOT PLANTED: {error}"
+    except subprocess.TimeoutExpired:
+        return False, f"NO VERDICT in {PATIENCE} s"
+    finally:
+        path.write_text(text)
+    if faulty.returncode == 0:
+        return False, "SURVIVED"
+    failure = re.search(r"^FAILED tests/kernels/(.*?)(?: - (.*))?$", faulty.stdout, re.MULTILINE)
+    if failure is None or "BuildError" in failure[0]:
+        return False, f"NO VERDICT, as no kernel ran:\n{faulty.stdout}{faulty.stderr}"
+    if run_tests(tree, family, "--last-failed").returncode:
+        return False, f"NO VERDICT: {failure[1]} fails without the fault too"
+    return True, f"caught by {failure[1]}\n    {failure[2] or ''}"
+
+
+@click.command()
+@click.argument("words", nargs=-1)
+def main(words: tuple[str, ...]) -> None:
+    """Plant faults one at a time in a copy of the tree, and run the tests on the emulator.
+
+    A fault is caught when it compiles, a test fails, and that test passes again without it. With
+    WORDS, such as `Hopper rescale`, only the faults whose title holds them all are planted.
+    """
+    titled = [
+        (f"{family.name}: {fault.kind} in {fault.source}", family, fault)
+        for family in FAMILIES
+        for fault in family.faults
+    ]
+    chosen = [x for x in titled if all(word.lower() in x[0].lower() for word in words)]
+    if not chosen:
+        raise click.UsageError(f"no fault's title holds {' and '.join(words)}")
+    count = 0
+    with tempfile.TemporaryDirectory() as folder:
+        tree = Path(folder)
+        shutil.copy(ROOT / "pyproject.toml", tree)
+        for name in COPIED:
+            shutil.copytree(ROOT / name, tree / name)
+        for title, family, fault in chosen:
+            click.echo(f"{title}\n  `{fault.right}` -> `{fault.wrong}`")
+            caught, outcome = trial(tree, family, fault)
+            click.echo(f"  {outcome}")
+            count += caught
+    click.echo(f"{count} of {len(chosen)} faults caught")
+    sys.exit(0 if count == len(chosen) else 1)
+
+
+if __name__ == "__main__":
+    main()

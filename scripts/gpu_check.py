@@ -45,6 +45,10 @@ def sanitize(tool: str, sanitizer: str, jobs: int) -> bool:
         click.echo(f"{op}: {done.stdout + done.stderr if done.returncode else summary}")
         return done.returncode == 0
 
+    # Those processes would compile one case at a time, so a plain run first fills the cache.
+    plain = (*PYTEST, f"-n{jobs}", SMALL_TESTS)
+    if subprocess.run(plain, cwd=ROOT, env=environment, check=False).returncode:
+        return False
     with ThreadPoolExecutor(jobs) as pool:
         return all(list(pool.map(clean, ops.OPERATIONS)))
 

@@ -6,15 +6,22 @@ reach every kernel.
 
 import pytest
 
+from cudaops_cli import kernels
 from cudaops_cli.gpu.compiler import SOURCES
-from tests.kernels.harness import case, check, check_every_plan, plans
+from tests.emulator import H100
+from tests.kernels.harness import case, check, check_every_plan
 
+DTYPES = ("float32", "bfloat16")
 ATTENTION = [("B=1,H=2,Hkv=1,N=200,d=64", {"causal": True})]
-CONVOLUTION = [("2,12,12,64,64,3", {"padding": 1}), ("1,9,11,3,5,3", {"stride": 2})]
+CONVOLUTION = [
+    ("2,12,12,64,64,3", {"padding": 1}),
+    ("1,9,11,3,5,3", {"stride": 2}),
+    ("50,4,4,72,136,1", {}),
+]
 POOLING = [("3,13,18", {"size": 3, "stride": 2, "padding": 1})]
 SHAPES = {
     "flash-attn": [*ATTENTION, ("B=1,Nq=3,Nk=1100,d=64", {})],
-    "flash-attn-bwd": ATTENTION,
+    "flash-attn-bwd": [*ATTENTION, ("B=1,Nq=300,Nk=270,d=64", {})],
     "conv-fwd": CONVOLUTION,
     "conv-bwd": CONVOLUTION,
     "maxpool": POOLING,
@@ -33,7 +40,7 @@ each_case = pytest.mark.parametrize(
 
 
 @each_case
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_every_plan(gpu, op, shape, options, dtype):
     check_every_plan(gpu, case(op, shape, dtype, **options))
 
@@ -43,12 +50,13 @@ def test_card_without_hopper_instructions(old_gpu, op, shape, options):
     assert check(old_gpu, case(op, shape, **options)).ran == "portable"
 
 
-def test_the_shapes_reach_every_kernel(emulated_gpu):
+def test_the_shapes_reach_every_kernel():
+    card = H100._replace(multiprocessors=132)
     reached = {
         SOURCES / launch.kernel.source
         for op, shape, options in CASES
-        for plan in plans(emulated_gpu, case(op, shape, **options))
+        for dtype in DTYPES
+        for plan in kernels.plans(case(op, shape, dtype, **options).call.problem, card)
         for launch in plan.launches
     }
-    folders = {path.parent for path in reached}
-    assert reached == {path for folder in folders for path in folder.glob("*.cu")}
+    assert reached == set(SOURCES.rglob("*.cu")) - set(SOURCES.glob("judge/*.cu"))

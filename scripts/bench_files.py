@@ -54,7 +54,7 @@ def warm_cache(shapes: list[tuple[int, int, int]], environment: dict[str, str]) 
         for batch, length, depth in shapes
         for count in chunk_entries(batch, 4 * 4 * length * depth)  # Q, K, V and O in float32.
     ]
-    command = [*CUDAOPS, "bench", "flash-attn", "--compile-only", *flags]
+    command = [*CUDAOPS, "bench", "flash-attn", "--compile-only", "--no-peer", *flags]
     if subprocess.run(command, env=environment).returncode:
         raise click.ClickException("the kernels could not be compiled")
 

@@ -26,6 +26,10 @@ class Settings(NamedTuple):
     with_peers: bool = True
 
 
+def _has_torch() -> bool:
+    return find_spec("torch") is not None and import_module("torch").cuda.is_available()
+
+
 class Runner:
     """The suites' cases, validated and planned."""
 
@@ -49,8 +53,18 @@ class Runner:
         plans = kernels.plans(call.problem, self._gpu.traits)
         return [plan for plan in plans if suite.kernel == "auto" or plan.family == first.family]
 
-    def compile(self) -> None:
-        """Compile every kernel that the run needs, side by side."""
+    def fill_caches(self) -> None:
+        """Compile our kernels and cuDNN's for a later run, all side by side."""
+        if not (self._settings.with_peers and _has_torch()):
+            self._compile()
+            return
+        from cudaops_cli.bench import rehearsal
+
+        calls = [call for _, cases in self._suites for _, call in cases]
+        with rehearsal.meanwhile(calls, self._index):
+            self._compile()
+
+    def _compile(self) -> None:
         if self._gpu is None:
             return
         plans = []
@@ -63,7 +77,7 @@ class Runner:
 
     def run(self, show: Callable[[str], object]) -> Run:
         """Measure, and show each line as soon as it is known."""
-        self.compile()
+        self._compile()
         rig = self._rig()
         name = self._gpu.traits.name if self._gpu else "CPU"
         run = Run(__version__, name, rig.method, rig.copy_bandwidth(), self._settings.sweep)
@@ -83,7 +97,7 @@ class Runner:
     def _rig(self) -> Rig:
         if self._gpu is None:
             return PlainRig(None, self._index)
-        if find_spec("torch") is None or not import_module("torch").cuda.is_available():
+        if not _has_torch():
             notice(
                 "no peer and no cold cache: those need PyTorch built for CUDA (pip install torch)"
             )

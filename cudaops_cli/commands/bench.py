@@ -48,7 +48,7 @@ _LARGEST_RUN = 64 << 20
 @common.device_option
 @click.option("--sweep", is_flag=True, help="Time every kernel variant that applies.")
 @click.option("--no-peer", is_flag=True, help="Do not tune or time PyTorch.")
-@click.option("--compile-only", is_flag=True, help="Fill the kernel cache, and time nothing.")
+@click.option("--compile-only", is_flag=True, help="Build all kernels, and time nothing.")
 @common.json_option
 @click.option(
     "--baseline", type=common.FILE, metavar="FILE", help="Exit with 1 if slower than this run."
@@ -81,7 +81,7 @@ def command(
         if choice["backend"] == "cpu":
             raise InputError("--compile-only is for GPU kernels, and --backend is cpu")
         choice["backend"] = "cuda"
-        _runner(**choice).compile()
+        _runner(**choice).fill_caches()
         return
     with ExitStack() as stack:
         if plot:

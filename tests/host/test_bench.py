@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -167,6 +168,21 @@ def test_a_sweep_checks_every_plan(gpu, cli, monkeypatch):
     rows = cli("bench softmax --shape 1,2,32 --sweep --json", code=1).json()["tables"][0]["rows"]
     expected = [(plan.variant, True) for plan in plans] + [("x", False)]
     assert [(x["variant"], x["right"]) for x in rows] == expected
+
+
+def test_compile_only_loads_the_kernels_and_starts_none(gpu, cli, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(gpu.driver, "load", lambda launch: loaded.append(launch.kernel.source))
+    assert cli("bench --suite gelu-bwd --compile-only").out == ""
+    assert loaded == ["rowwise/gelu_backward.cu"] * 2
+
+
+@pytest.mark.gpu_only
+def test_the_processes_that_build_cudnns_kernels_end_quietly(spawn):
+    pytest.importorskip("torch")
+    line = "bench conv-bwd --shape 64,56,56,64,64,3 --shape 64,14,14,256,1024,1 --compile-only"
+    visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    assert spawn(line, env=visible)[1:] == (b"", "")
 
 
 @pytest.mark.gpu_only

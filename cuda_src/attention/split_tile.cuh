@@ -32,9 +32,7 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNot
   constexpr int kChannels = kRowBytes / sizeof(float) / 4;
   constexpr int kLaneRows = kRows / kWarp;
   static_assert(kChannels % 8 == 0 && kRows % kWarp == 0);
-  // The addresses of a narrow tile are few enough to stay in registers from call to call.
-  const unsigned thread = kChannels > 16 ? opaque(threadIdx.x) : threadIdx.x;
-  const unsigned lane = thread % kWarp, warp = thread / kWarp % 4;
+  const unsigned thread = opaque(threadIdx.x), lane = thread % kWarp, warp = thread / kWarp % 4;
   const int first = warp * kChannels;
 
   // Rows 32 apart swizzle alike. Saying so saves an address register for each.
@@ -70,22 +68,6 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNot
   const float top = fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w));
   const SplitScale scale = split_scale(top);
 
-#pragma unroll
-  for (int c = 0; c < kChannels; c += 8) {
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      const float* v = &x[r][c];
-      uint4 hi, lo;
-      split(v[0] * scale.up, v[1] * scale.up, hi.x, lo.x);
-      split(v[2] * scale.up, v[3] * scale.up, hi.y, lo.y);
-      split(v[4] * scale.up, v[5] * scale.up, hi.z, lo.z);
-      split(v[6] * scale.up, v[7] * scale.up, hi.w, lo.w);
-      const int byte = (first + c) * sizeof(__half);
-      chunk(r, byte) = hi;
-      chunk(r, byte + kRowBytes / 2) = lo;
-    }
-  }
-
   // Nearly always, some lane's rows alone show that no channel is faint.
   bool faint = false;
   if (!__any_sync(kAllLanes, faintest >= top * kSplitRange)) {
@@ -103,6 +85,22 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, TileNot
     if (warp == 0) {
       note.scale = scale;
       note.largest = top;
+    }
+  }
+
+#pragma unroll
+  for (int c = 0; c < kChannels; c += 8) {
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      const float* v = &x[r][c];
+      uint4 hi, lo;
+      split(v[0] * scale.up, v[1] * scale.up, hi.x, lo.x);
+      split(v[2] * scale.up, v[3] * scale.up, hi.y, lo.y);
+      split(v[4] * scale.up, v[5] * scale.up, hi.z, lo.z);
+      split(v[6] * scale.up, v[7] * scale.up, hi.w, lo.w);
+      const int byte = (first + c) * sizeof(__half);
+      chunk(r, byte) = hi;
+      chunk(r, byte + kRowBytes / 2) = lo;
     }
   }
   ptx::fence_async_proxy();

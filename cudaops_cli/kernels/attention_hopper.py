@@ -255,8 +255,7 @@ def _attend(work: _Work) -> Launch:
             KEYS=config.keys,
             STAGES=stages,
             CONSUMERS=config.consumers,
-            # A soft cap's tanh needs those registers.
-            QUERY_IN_REGISTERS=config.query_in_registers and problem.softcap is None,
+            QUERY_IN_REGISTERS=config.query_in_registers,
             PRESPLIT=config.presplit,
             PARTIAL=partial,
             SOFTCAP=problem.softcap is not None,

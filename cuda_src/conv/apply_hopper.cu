@@ -16,8 +16,8 @@
 // Needs one group, and under 2^31 pixels in the raster and elements in an image. 1x1 layers on
 // large images are bound by memory, and the rest by the tensor cores.
 //
-// Macros: ELEMENT; COPIES, which chooses the kind of patch; COLUMNS; WEIGHT_STAGES; PATCH_STAGES.
-#if COPIES
+// Macros: ELEMENT; PATCHES (see schedule.cuh); COLUMNS; WEIGHT_STAGES; PATCH_STAGES.
+#if PATCHES == 0
 #include "conv/copied_patch.cuh"
 #else
 #include "conv/turned_patch.cuh"
@@ -95,13 +95,23 @@ __device__ __forceinline__ void multiply(float (&d)[kSpan / 2], const uint32_t (
                                      accumulate || k > 0);
 }
 
+#ifndef PP
+#define PP 0
+#endif
+struct Turns {
+  int own;
+  __device__ __forceinline__ void take() const { ptx::named_sync(2 + own, 2 * kWarpgroup); }
+  __device__ __forceinline__ void pass() const { ptx::named_arrive(2 + (own == kConsumerWarps / 4 - 1 ? 0 : own + 1), 2 * kWarpgroup); }
+};
+
 // float32: each step's three products start from zero, and are scaled as they join the sums.
 __device__ __forceinline__ void add_split_steps(Sums& sums, Walk walk, int steps,
-                                                Cursor<kWeightStages>& ring) {
+                                                Cursor<kWeightStages>& ring, Turns turns) {
   for (; steps > 0; --steps) {
     Fragments a;
+    if (PP == 3) turns.take();
     walk.fetch(a);
-    walk.advance();
+    if (kPatches == Patches::kCopied) walk.advance();
     const auto place = ring.take();
     const Weights& weights = walk.shared.weights[place.stage];
     walk.shared.weights_full.wait(place);
@@ -112,11 +122,15 @@ __device__ __forceinline__ void add_split_steps(Sums& sums, Walk walk, int steps
       for (auto& piece : a.pieces)
 #pragma unroll
         for (auto& step : piece) ptx::pin_registers(step);
+      if (PP == 3 && span == 0) turns.pass();
+      if ((PP == 1 || PP == 2) && span == 0) turns.take();
       ptx::wgmma_fence();
       multiply(d, a.pieces[kPieces - 1], weights, span * kSpan, false);
       multiply(d, a.pieces[0], weights, kColumns + span * kSpan, true);
       multiply(d, a.pieces[0], weights, span * kSpan, true);
       ptx::wgmma_commit();
+      if (kPatches != Patches::kCopied && span == 0) walk.advance();
+      if ((PP == 1 && span == 0) || (PP == 2 && span == kSpans - 1)) turns.pass();
       ptx::wgmma_wait<0>();
       ptx::pin_registers(d);
       if (span == kSpans - 1) walk.shared.weights_free.arrive(place);
@@ -162,6 +176,8 @@ __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, c
   Cursor<kWeightStages> weight_ring;
   Cursor<kFinishStages> finish_ring;
   bool failed = false;
+  const Turns turns{warp / 4};
+  if (PP && turns.own == kConsumerWarps / 4 - 1) turns.pass();
   for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
     const Item item = find_item(s, index);
     const Phase& phase = s.phases[item.phase];
@@ -169,7 +185,7 @@ __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, c
     const int steps = s.chunks * (phase.end_tap - phase.first_tap);
     Sums sums;
     if constexpr (kSplit) {
-      add_split_steps(sums, walk, steps, weight_ring);
+      add_split_steps(sums, walk, steps, weight_ring, turns);
     } else {
       add_plain_steps(sums, walk, steps, weight_ring);
     }
@@ -178,6 +194,7 @@ __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, c
     failed |= store_tile(sums, shared.finish[finish.stage], target, s, item, warp);
     shared.finish_free.arrive(finish);
   }
+  if (PP && turns.own == 0) turns.take();
   if (flags) publish_flag(failed, shared.votes, flags);
 }
 
@@ -197,12 +214,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shared.finish_free.init(kConsumerWarps);
     ptx::fence_async_proxy();
   }
-  prepare_patches(shared, s);
-  if (s.run == kFolded && threadIdx.x < kMostFoldedTerms)
-    folded_terms(shared, s)[threadIdx.x] = Term::of(geometry, threadIdx.x);
+  prepare_patches(shared, s, geometry);
   __syncthreads();
   ptx::release_next_grid();
-  ptx::wait_for_prior_grid();
+  ptx::overlap_prior_grid();  // Only those who read what it writes wait for it.
 
   if (warp < kConsumerWarps) {
     ptx::claim_registers<kConsumerRegisters>();
@@ -211,6 +226,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     ptx::release_registers<kLoaderRegisters>();
     const int loader = warp - kConsumerWarps;
     if (loader == kPatchWarps) {
+      ptx::wait_for_prior_grid();
       load_weights(shared, &weights, scales, bias, s);
     } else {
       load_patches(shared, source, s, geometry, loader);

@@ -1,8 +1,8 @@
-// Patches that cp.async brings as they lie in the source, for float32 and for 16-bit 1x1 layers.
+// Patches that cp.async brings as they lie in the source, for 1x1 filters on aligned planes.
 //
-// The consumers gather each tap's values with plain loads. They split float32 in their registers,
-// with a scale for each pixel and chunk, so the pieces never pass through shared memory, whose
-// bandwidth wgmma needs. While one warpgroup splits, the other two keep the tensor cores busy.
+// The consumers gather their values with plain loads. They split float32 in their registers, with a
+// scale for each pixel and chunk, so the pieces never pass through shared memory, whose bandwidth
+// wgmma needs.
 #pragma once
 
 #include "common/reduce.cuh"
@@ -18,102 +18,50 @@ __device__ __forceinline__ unsigned patch_offset(unsigned slot, unsigned channel
 }
 
 // Every thread calls this before the block's first barrier.
-__device__ __forceinline__ void prepare_patches(Shared& shared, const Schedule&) {
+__device__ __forceinline__ void prepare_patches(Shared& shared, const Schedule&, const Geometry&) {
   if (threadIdx.x == 0) shared.patch_full.init(kPatchWarps * kWarp);
 }
 
-// Copies kBytes from each of the chunk's channels `first`, `first` + kStep, ..., of which those
-// from `count` on do not exist.
-template <int kBytes, int kStep>
-__device__ __forceinline__ void copy_channels(unsigned char* patch, int slot, const Word* start,
-                                              int plane, int first, int count) {
-  constexpr int kWays = 8 / kStep;
-  const Word* from = start + first * plane;
-#pragma unroll 2
-  for (int c = 0; c < kChunk; c += 8, patch += 8 * kPanelBytes, from += 8 * plane) {
-#pragma unroll
-    for (int i = 0; i < kWays; ++i)
-      ptx::copy_async<kBytes>(patch + patch_offset(slot, first + i * kStep),
-                              &planes_on(from, i * kStep, plane), i * kStep < count - first - c);
-  }
-}
-
-__device__ __forceinline__ void copy_terms(unsigned char* patch, int slot, Window window,
-                                           const Term* terms) {
-#pragma unroll 1
-  for (int first = 0; first < kChunk; first += 8) {
-    Term own[8];
-#pragma unroll
-    for (int c = 0; c < 8; ++c) own[c] = terms[first + c];
-#pragma unroll
-    for (int c = 0; c < 8; ++c)
-      ptx::copy_async<4>(patch + patch_offset(slot, c) + first * kPanelBytes, window.at(own[c]),
-                         window.has(own[c]));
-  }
-}
-
-// The warps take a patch's units of pixels in turn. kLanes adjacent lanes share a channel.
-template <int kRun>
-__device__ __forceinline__ void copy_patches(Shared& shared, const Word* source, const Schedule& s,
-                                             const Geometry& geometry, int warp) {
-  constexpr int kEach = kRun == kFolded ? 1 : kRun;
-  constexpr int kUnit = kEach == 1 ? kWarp : 2 * kWarp, kLanes = kUnit / kEach;
-  const int first_slot = warp * kUnit + threadIdx.x % kLanes * kEach;
+// Each warp copies the pixels of one warpgroup. kLanes adjacent lanes share a channel.
+__device__ __forceinline__ void load_patches(Shared& shared, const Word* source, const Schedule& s,
+                                             const Geometry&, int warp) {
+  constexpr int kRun = kVectorItems<T>, kLanes = kWgmmaRows / kRun, kStep = kWarp / kLanes;
+  static_assert(kPatchWarps * kWgmmaRows == kTilePixels);
+  const int slot = warp * kWgmmaRows + threadIdx.x % kLanes * kRun;
+  const int first = threadIdx.x % kWarp / kLanes, plane = s.source.size();
   Cursor<kPatchStages> ring;
   for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
     const Item item = find_item(s, index);
-    const Phase& phase = s.phases[item.phase];
+    if (s.phases[item.phase].end_tap == s.phases[item.phase].first_tap) continue;
+    const Word* from = find_source(source, s, s.groups[0], item.first_pixel + slot, 0) + first * plane;
     for (int chunk = 0; chunk < s.chunks; ++chunk) {
-      for (int g = phase.first_group; g < phase.end_group; ++g) {
-        const Group& group = s.groups[g];
-        const auto place = ring.take();
-        unsigned char* patch = patch_at(shared, s, place.stage);
-        shared.patch_free.wait_previous_lap(place);
-#pragma unroll 1
-        for (int slot = first_slot; slot < group.slots; slot += kPatchWarps * kUnit) {
-          const int pixel = item.first_pixel + group.start + slot;
-          if constexpr (kRun == kFolded) {
-            copy_terms(patch, slot, Window::of(source, geometry, s.raster[pixel]),
-                       folded_terms(shared, s) + chunk * kChunk);
-          } else {
-            copy_channels<kRun * sizeof(T), kWarp / kLanes>(
-                patch, slot, find_source(source, s, group, pixel, chunk), s.source.size(),
-                threadIdx.x % kWarp / kLanes, s.source.count - chunk * kChunk);
-          }
-        }
-        ptx::copy_arrive(shared.patch_full.at(place));
+      const auto place = ring.take();
+      unsigned char* to = patch_at(shared, s, place.stage);
+      const int left = s.source.count - chunk * kChunk - first;
+      shared.patch_free.wait_previous_lap(place);
+#pragma unroll 2
+      for (int c = 0; c < kChunk; c += 8, to += 8 * kPanelBytes, from += 8 * plane) {
+#pragma unroll
+        for (int i = 0; i < 8; i += kStep)
+          ptx::copy_async<kCell>(to + patch_offset(slot, first + i), from + int64_t(plane) * i,
+                                 i < left - c);
       }
+      ptx::copy_arrive(shared.patch_full.at(place));
     }
   }
 }
 
-__device__ __forceinline__ void load_patches(Shared& shared, const Word* source, const Schedule& s,
-                                             const Geometry& geometry, int warp) {
-  if (s.run == 4) {
-    copy_patches<4>(shared, source, s, geometry, warp);
-  } else if (!kSplit || s.run == 1) {
-    copy_patches<kSplit ? 1 : 8>(shared, source, s, geometry, warp);
-  } else {
-    copy_patches<kSplit ? kFolded : 8>(shared, source, s, geometry, warp);
-  }
-}
-
-// A consumer's view of an item's patches. Paired rows come only with a single tap that is always
-// inside, and 16-bit rows are always paired.
+// A consumer's view of the patches. 16-bit rows are always paired.
 struct PatchReader {
   static constexpr int kValues = kChunk / 4;  // Of each row, in a thread.
 
   const Schedule& s;
-  int first;        // The tile's pixel in this thread's first row.
-  Pixel pixels[2];  // Both rows in the raster.
-  const Tap* tap;
+  int first;  // The tile's pixel in this thread's first row.
 
-  __device__ __forceinline__ PatchReader(const Schedule& s, Item item, int warp)
-      : s(s),
-        first(tile_pixel(s, warp, 0, threadIdx.x % kWarp / 4)),
-        pixels{s.raster[item.first_pixel + first], s.raster[item.first_pixel + first + 8]} {}
+  __device__ __forceinline__ PatchReader(const Schedule& s, Item, int warp)
+      : s(s), first(tile_pixel(s, warp, 0, threadIdx.x % kWarp / 4)) {}
 
-  __device__ __forceinline__ void aim(const Tap& next) { tap = &next; }
+  __device__ __forceinline__ void aim(const Tap&) const {}
 
   // Values 2i and 2i + 1 of row h make pieces[][i / 2][i % 2 * 2 + h].
   template <class Value>
@@ -128,21 +76,17 @@ struct PatchReader {
   __device__ __forceinline__ void read(Fragments& fragments, const unsigned char* patch) const {
     if constexpr (kSplit) {
       float values[2][kValues];
-      bool inside[2] = {true, true};
       if (s.writing == Writing::kPaired) {
         float2 pairs[kValues];
         load(pairs, patch, first);
 #pragma unroll
         for (int i = 0; i < kValues; ++i) values[0][i] = pairs[i].x, values[1][i] = pairs[i].y;
       } else {
-#pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          load(values[h], patch, first + 8 * h + tap->slot);
-          inside[h] = tap->reaches(pixels[h]);
-        }
+        load(values[0], patch, first);
+        load(values[1], patch, first + 8);
       }
 #pragma unroll
-      for (int h = 0; h < 2; ++h) split_row(fragments, h, values[h], inside[h]);
+      for (int h = 0; h < 2; ++h) split_row(fragments, h, values[h]);
     } else {
       uint32_t pairs[kValues];
       load(pairs, patch, first);
@@ -153,15 +97,13 @@ struct PatchReader {
     }
   }
 
-  // A row in the padding holds some other pixel, and gets a scale of zero. If that pixel is not
-  // finite, the sums become NaN and call the fallback.
   static __device__ __forceinline__ void split_row(Fragments& fragments, int h,
-                                                   const float (&values)[kValues], bool inside) {
+                                                   const float (&values)[kValues]) {
     float largest[2] = {};
 #pragma unroll
     for (int i = 0; i < kValues; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(values[i]));
     const SplitScale scale = split_scale(lanes_max<4>(fmaxf(largest[0], largest[1])));
-    fragments.scales[h] = inside ? scale.down : 0.0f;
+    fragments.scales[h] = scale.down;
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i)
       split(values[2 * i] * scale.up, values[2 * i + 1] * scale.up,

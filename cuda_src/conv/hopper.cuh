@@ -21,6 +21,7 @@ constexpr int kPieces = kSplit ? 2 : 1;  // The high piece comes first.
 
 constexpr int kChunk = kPanelBytes / sizeof(Piece);  // The depth of one stage.
 constexpr int kChunkSteps = kChunk / kWgmmaDepth;
+constexpr int kCell = sizeof(uint4), kCells = kPanelBytes / kCell;  // Of a piece of a chunk.
 
 // The first warpgroups, the consumers, multiply. The rest load.
 constexpr int kThreads = 4 * kWarpgroup;
@@ -49,7 +50,7 @@ __device__ __forceinline__ int peel(int& index, const Divisor& radix) {
 // The value `count` planes on, where a plane has this many elements.
 template <class Value>
 __device__ __forceinline__ Value& planes_on(Value* start, int count, int plane) {
-  return *reinterpret_cast<Value*>((char*)start + int64_t(plane) * (count * int(sizeof(T))));
+  return *reinterpret_cast<Value*>((char*)start + count * uint64_t(uint32_t(plane * sizeof(T))));
 }
 
 struct Pixel {

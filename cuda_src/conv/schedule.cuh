@@ -1,16 +1,18 @@
 // The work and the shared memory of apply_hopper.cu, as kernels/conv_apply_hopper.py plans them.
 #pragma once
 
-#include "conv/hopper.cuh"
+#include "conv/source.cuh"
+
+// Where patches come from: see copied_patch.cuh for the first, and turned_patch.cuh for the others.
+enum class Patches { kCopied, kTurnedHere, kTurnedAhead };
+constexpr Patches kPatches = Patches(PATCHES);
 
 // Loaders that only start copies need few registers, which leaves enough for a third consumer.
-constexpr bool kCopies = COPIES;
-constexpr int kConsumerWarps = (kCopies ? 3 : 2) * kWarpgroup / kWarp;
+constexpr bool kLightLoaders = kPatches != Patches::kTurnedHere;
+constexpr int kConsumerWarps = (kLightLoaders ? 3 : 2) * kWarpgroup / kWarp;
 constexpr int kPatchWarps = kThreads / kWarp - kConsumerWarps - 1;  // One more brings weights.
-#ifndef CREGS
-#define CREGS 152
-#endif
-constexpr int kConsumerRegisters = kCopies ? CREGS : 160, kLoaderRegisters = kCopies ? 512 - 3 * CREGS : 96;
+constexpr int kConsumerRegisters = kLightLoaders ? 152 : 160;
+constexpr int kLoaderRegisters = kLightLoaders ? 56 : 96;
 
 constexpr int kWarpPixels = 16, kTilePixels = kConsumerWarps * kWarpPixels, kColumns = COLUMNS;
 constexpr int kWeightStages = WEIGHT_STAGES, kPatchStages = PATCH_STAGES, kFinishStages = 2;
@@ -31,7 +33,8 @@ struct Tap {
 };
 
 struct Group {
-  int y, x;   // The phase of the source.
+  int y, x;   // The phase of the source,
+  int phase;  // and its number in turn_source.cu.
   int start;  // Of the patch, from the tile's first pixel.
   int slots;
 };
@@ -40,13 +43,6 @@ struct Phase {
   int y, x;  // Of the target.
   int first_group, end_group;
   int first_tap, end_tap;
-};
-
-// Raster pixel (y, x) of a phase is at (y * step_y + phase.y, x * step_x + phase.x).
-struct Planes {
-  int count, height, width, step_y, step_x;
-
-  __device__ __forceinline__ int size() const { return height * width; }
 };
 
 // The last two serve the transpose of a stride of 2, and write a 2x2 square for each pixel.
@@ -110,16 +106,11 @@ __device__ __forceinline__ Term* folded_terms(Shared& shared, const Schedule& s)
   return reinterpret_cast<Term*>(patch_at(shared, s, kPatchStages));
 }
 
-// Where a chunk of the raster's pixel starts in a group's phase of the source. No tap picks a slot
-// outside the source, so those may hold any real pixel.
+// The start of a chunk of the pixel in a patch's slot, which may lie outside the raster.
 __device__ __forceinline__ const Word* find_source(const Word* source, const Schedule& s,
                                                    const Group& group, int index, int chunk) {
-  const Planes& planes = s.source;
   const Pixel pixel = s.raster[min(max(index, 0), s.raster.pixels - s.run)];
-  const int y = min(pixel.y * planes.step_y + group.y, planes.height - 1);
-  const int x = min(pixel.x * planes.step_x + group.x, planes.width - 1);
-  return source + int64_t(pixel.image) * (planes.count * planes.size()) +
-         (chunk * kChunk * planes.size() + y * planes.width + x);
+  return find_chunk(source, s.source, pixel, group.y, group.x, chunk);
 }
 
 // The tile's pixel in row 8h + r of a warp's sums.
@@ -130,5 +121,5 @@ __device__ __forceinline__ int tile_pixel(const Schedule& s, int warp, int h, in
 // One tap and chunk of a warp's pixels, as wgmma's A.
 struct Fragments {
   uint32_t pieces[kPieces][kChunkSteps][4];
-  float scales[2];  // Of this thread's two rows.
+  float scales[2];  // Of this thread's two rows, in float32.
 };

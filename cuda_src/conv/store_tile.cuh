@@ -64,7 +64,7 @@ __device__ __forceinline__ bool store_tile(const Sums& sums, const Finish* finis
 #pragma unroll
       for (int i = 0; i < 2 * rows; ++i) {
         const int h = i % rows, e = i / rows;
-        T* at = &planes_on(to[h], planes_apart * j + e, plane);
+        T* at = to[h] + int64_t(plane) * (planes_apart * j + e);
         if (8 * j + e < columns[h]) store(at, h, e, values);
       }
     }

@@ -1,16 +1,13 @@
-// Patches that pass through the loaders' registers, for 16-bit sources of any shape.
+// Patches whose pixels are the rows of source.cuh, for any filter and shape.
 //
-// A lane reads all the channels of one pixel, or of a pair, so reads coalesce and the turn to
-// channels-last is free. The consumers pick each tap's rows with ldmatrix, padding being a row of
-// zeros.
+// The consumers pick each tap's rows with ldmatrix, padding being a row of zeros, so a value is
+// split once however many taps use it. Either seven warps turn the source as they go, or
+// turn_source.cu has done so and one thread copies the rows. With few channels the warps gather
+// whole windows instead ("folded"), and there is one tap.
 #pragma once
 
 #include "conv/schedule.cuh"
-
-static_assert(!kSplit);
-
-// The odd count of 16-byte cells in a pixel's row spreads consecutive rows over all banks.
-constexpr int kCell = sizeof(uint4), kCells = kPanelBytes / kCell, kRowBytes = kPanelBytes + kCell;
+#include "ptx/bulk.cuh"
 
 // Row 0 holds the zeros. For paired stores a consumer's two rows are adjacent pixels and ldmatrix
 // reads every other slot, so odd slots are then kept apart, and half the banks out of step.
@@ -21,40 +18,14 @@ __device__ __forceinline__ int row_offset(const Schedule& s, int slot) {
 }
 
 // Every thread calls this before the block's first barrier.
-__device__ __forceinline__ void prepare_patches(Shared& shared, const Schedule& s) {
-  if (threadIdx.x == 0) shared.patch_full.init(s.slots / (max(s.run, 1) * kWarp));
-  if (threadIdx.x >= kPatchStages * kCells) return;
-  reinterpret_cast<uint4*>(patch_at(shared, s, threadIdx.x / kCells))[threadIdx.x % kCells] = {};
-}
-
-// Stores the low or the high 16 bits of each value.
-template <class Bits>
-__device__ __forceinline__ void store_row(unsigned char* row, const Bits (&values)[kChunk],
-                                          bool high) {
-#pragma unroll
-  for (int cell = 0; cell < kCells; ++cell) {
-    uint32_t x[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      x[i] = __byte_perm(values[8 * cell + 2 * i], values[8 * cell + 2 * i + 1],
-                         high ? 0x7632 : 0x5410);
-    reinterpret_cast<uint4*>(row)[cell] = make_uint4(x[0], x[1], x[2], x[3]);
-  }
-}
-
-template <class Bits>
-__device__ __forceinline__ void read_channels(Bits (&values)[kChunk], const Word* start,
-                                              const Planes& planes, int chunk) {
-  const Bits* from = reinterpret_cast<const Bits*>(start);
-  const int left = planes.count - chunk * kChunk;
-  if (left >= kChunk) {
-#pragma unroll
-    for (int c = 0; c < kChunk; ++c) values[c] = planes_on(from, c, planes.size());
-  } else {
-#pragma unroll
-    for (int c = 0; c < kChunk; ++c)
-      values[c] = c < left ? planes_on(from, c, planes.size()) : Bits{};
-  }
+__device__ __forceinline__ void prepare_patches(Shared& shared, const Schedule& s, const Geometry& geometry) {
+  const int units = s.slots / (max(s.run, 1) * kWarp);
+  if (threadIdx.x == 0) shared.patch_full.init(kPatches == Patches::kTurnedHere ? units : 1);
+  const int stage = threadIdx.x / kWarp, cell = threadIdx.x % kWarp;
+  if (stage < kPatchStages && cell < kRowBytes / kCell)
+    store_cell(patch_at(shared, s, stage), cell, {0, 0, 0, 0});
+  if (s.run == kFolded && threadIdx.x < kMostFoldedTerms)
+    folded_terms(shared, s)[threadIdx.x] = Term::of(geometry, threadIdx.x);
 }
 
 // The warps deal the units of successive patches among themselves.
@@ -87,7 +58,7 @@ __device__ __forceinline__ void turn_patches(Shared& shared, const Word* source,
             }
             shared.patch_free.wait_previous_lap(place);
             unsigned char* patch = patch_at(shared, s, place.stage);
-            store_row(patch + row_offset(s, slot), values, false);
+            store_row(patch + row_offset(s, slot), values);
             if constexpr (kEach == 2) store_row(patch + row_offset(s, slot + 1), values, true);
           } else {
             shared.patch_free.wait_previous_lap(place);
@@ -99,14 +70,45 @@ __device__ __forceinline__ void turn_patches(Shared& shared, const Word* source,
   }
 }
 
+// Slots outside the raster are left as they are.
+__device__ __forceinline__ void copy_rows(Shared& shared, const unsigned char* rows,
+                                          const Schedule& s) {
+  const int paired = s.writing == Writing::kPaired;
+  const int pixels = ceil_div(s.raster.pixels, kWarp) * kWarp;
+  Cursor<kPatchStages> ring;
+  for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
+    const Item item = find_item(s, index);
+    const Phase& phase = s.phases[item.phase];
+    for (int chunk = 0; chunk < s.chunks; ++chunk) {
+      for (int g = phase.first_group; g < phase.end_group; ++g) {
+        const Group& group = s.groups[g];
+        const int start = item.first_pixel + group.start, first = max(start, 0);
+        const int count = max(min(start + (group.slots + 1) / 2 * 2, pixels) - first, 0);
+        const int64_t sheet = int64_t(group.phase) * s.chunks + chunk;
+        const auto place = ring.take();
+        shared.patch_free.wait_previous_lap(place);
+        ptx::mbarrier_arrive_expect(shared.patch_full.at(place), count * kRowBytes);
+        for (int odd = 0; odd <= paired && count > 0; ++odd)
+          ptx::bulk_load(patch_at(shared, s, place.stage) + row_offset(s, first - start + odd),
+                         rows + (sheet * pixels + ((odd * pixels + first) >> paired)) * kRowBytes,
+                         (count >> paired) * kRowBytes, shared.patch_full.at(place));
+      }
+    }
+  }
+}
+
 __device__ __forceinline__ void load_patches(Shared& shared, const Word* source, const Schedule& s,
                                              const Geometry& geometry, int warp) {
-  if (s.run == 2) {
-    turn_patches<2>(shared, source, s, geometry, warp);
-  } else if (s.run == 1) {
+  if constexpr (kPatches == Patches::kTurnedAhead) {
+    if (warp > 0 || threadIdx.x % kWarp > 0) return;
+    ptx::wait_for_prior_grid();
+    copy_rows(shared, reinterpret_cast<const unsigned char*>(source), s);
+  } else if (s.run == kFolded) {
+    turn_patches<kFolded>(shared, source, s, geometry, warp);
+  } else if (kSplit || s.run == 1) {
     turn_patches<1>(shared, source, s, geometry, warp);
   } else {
-    turn_patches<kFolded>(shared, source, s, geometry, warp);
+    turn_patches<kSplit ? 1 : 2>(shared, source, s, geometry, warp);
   }
 }
 
@@ -123,12 +125,23 @@ struct PatchReader {
         pixel(s.raster[item.first_pixel + named]) {}
 
   __device__ __forceinline__ void aim(const Tap& tap) {
-    offset = tap.reaches(pixel) * row_offset(s, named + tap.slot) + threadIdx.x / 16 % 2 * kCell;
+    offset = tap.reaches(pixel) * row_offset(s, named + tap.slot);
   }
 
   __device__ __forceinline__ void read(Fragments& fragments, const unsigned char* patch) const {
+    const int lane = threadIdx.x % kWarp;
+    const unsigned char* row = patch + offset;
+    const float scale = kSplit ? *reinterpret_cast<const float*>(row + kScaleByte) : 0.0f;
 #pragma unroll
-    for (int k = 0; k < kChunkSteps; ++k)
-      ptx::load_matrices(fragments.pieces[0][k], patch + offset + 2 * k * kCell);
+    for (int piece = kPieces - 1; piece >= 0; --piece)
+#pragma unroll
+      for (int k = 0; k < kChunkSteps; ++k)
+        ptx::load_matrices(fragments.pieces[piece][k],
+                           row + piece * kPanelBytes + (2 * k + lane / 16) * kCell);
+    if constexpr (kSplit) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        fragments.scales[h] = __shfl_sync(kAllLanes, scale, 8 * h + lane / 4);
+    }
   }
 };

@@ -206,11 +206,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   ptx::release_next_grid();
-  ptx::wait_for_prior_grid();
+  ptx::overlap_prior_grid();
 
   if (warp < kConsumerWarps) {
     ptx::claim_registers<kConsumerRegisters>();
     consume(shared, partials, flags, dy.geometry.channels, s, warp);
+    ptx::wait_for_prior_grid();
   } else {
     ptx::release_registers<kLoaderRegisters>();
     const int loader = warp - kConsumerWarps;

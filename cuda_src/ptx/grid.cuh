@@ -10,6 +10,10 @@ __device__ __forceinline__ void wait_for_prior_grid() {
 #endif
 }
 
+// Emits nothing. It says that the launch in front is known to touch nothing that this block goes on
+// to use, and that all before that one have ended. Some thread must still wait before the grid ends.
+__device__ __forceinline__ void overlap_prior_grid() {}
+
 // Lets a dependent launch begin, once every block has called this or ended.
 __device__ __forceinline__ void release_next_grid() {
 #if __CUDA_ARCH__ >= 900

@@ -79,6 +79,7 @@ __device__ __forceinline__ void claim_registers() {
   NAMES_48                                       \
       ", %48, %49, %50, %51, %52, %53, %54, %55" \
       ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_72 NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define NAMES_96                                 \
   NAMES_64                                       \
       ", %64, %65, %66, %67, %68, %69, %70, %71" \
@@ -95,6 +96,7 @@ __device__ __forceinline__ void claim_registers() {
 #define SUMS_32 SUMS_16, SIXTEEN(16)
 #define SUMS_48 SUMS_32, SIXTEEN(32)
 #define SUMS_64 SUMS_48, SIXTEEN(48)
+#define SUMS_72 SUMS_64, FOUR(64), FOUR(68)
 #define SUMS_96 SUMS_64, SIXTEEN(64), SIXTEEN(80)
 #define SUMS_128 SUMS_96, SIXTEEN(96), SIXTEEN(112)
 
@@ -130,6 +132,7 @@ DEFINE_WGMMA(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 DEFINE_WGMMA(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 DEFINE_WGMMA(96, 48, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 DEFINE_WGMMA(128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+DEFINE_WGMMA(144, 72, "%72", "%73", "%74", "%75", "%76", "%77", "%78")
 DEFINE_WGMMA(192, 96, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 DEFINE_WGMMA(256, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 

@@ -1,7 +1,6 @@
 """Launches of the Hopper kernel that computes y, or dx by the transposed convolution."""
 
 from math import prod
-from typing import NamedTuple
 
 from cudaops_cli.gpu.plan import (
     C_TYPES,
@@ -10,163 +9,31 @@ from cudaops_cli.gpu.plan import (
     Launch,
     Pointer,
     TensorMap,
-    Traits,
     ceil_div,
     round_up,
 )
-from cudaops_cli.kernels import conv_hopper, conv_portable, conv_schedule
-from cudaops_cli.kernels.conv_hopper import CHUNK, ROW_BYTES, THREADS
+from cudaops_cli.kernels import conv_hopper, conv_portable
+from cudaops_cli.kernels.conv_hopper import CHUNK, THREADS
 from cudaops_cli.kernels.conv_portable import ints
 from cudaops_cli.kernels.conv_schedule import Schedule
+from cudaops_cli.kernels.conv_tiles import Patches, Tile
+from cudaops_cli.kernels.conv_work import MOST_FOLDED_TERMS, MOST_PHASES, MOST_TAPS, Work
 from cudaops_cli.kernels.divisor import divisor
-from cudaops_cli.ops.problems import Convolution
 
-MOST_TAPS = 64
-MOST_PHASES = 16
-MOST_FOLDED_TERMS = 256
-LEAST_TARGETS = 3  # With fewer, a pixel's results too often all cancel and call the fallback.
-_MOST_HALO = 128
-_RESERVED_BYTES = 3 * 1024  # Shared memory beside the weights and patches.
 _TERM_BYTES = 8
-_SPARE_ROWS = 5  # In a turned patch, beside its pixels.
-MOST_MERGED_PLANES = 8
-
+_TURNING_WARPS = 4
 _SINGLE, _PAIRED, _SPREAD, _MERGED = range(4)  # The kernel's Writing.
 _FOLDED = 0  # In place of a run's length.
 
 
-class Work(NamedTuple):
-    """A convolution or its transpose, seen as a sum over source planes into target planes."""
-
-    conv: Convolution
-    transposed: bool
-
-    @property
-    def planes(self) -> int:
-        """Those written."""
-        return self.conv.channels if self.transposed else self.conv.filters
-
-    @property
-    def squares(self) -> bool:
-        """Whether the target's phases make whole 2x2 squares."""
-        window = self.conv.window
-        even = all(length % 2 == 0 for length in window.image)
-        return self.transposed and even and (window.stride, window.dilation) == ((2, 2), (1, 1))
-
-    @property
-    def merged(self) -> bool:
-        """Whether so few planes are written that their phases share one tile."""
-        return self.squares and self.planes <= MOST_MERGED_PLANES
-
-    @property
-    def targets(self) -> int:
-        """The columns of the product."""
-        return 4 * self.planes if self.merged else self.planes
-
-    @property
-    def folded(self) -> bool:
-        """Whether whole windows take fewer chunks than the taps do one by one."""
-        terms = conv_portable.filter_size(self.conv)
-        return (
-            not self.transposed
-            and self.conv.channels <= CHUNK // 2
-            and self.conv.channels < terms <= MOST_FOLDED_TERMS
-            and conv_hopper.gathers(self.conv)
-        )
-
-    @property
-    def sources(self) -> int:
-        """The terms of each tap."""
-        if self.folded:
-            return conv_portable.filter_size(self.conv)
-        return self.conv.filters if self.transposed else self.conv.channels
-
-    @property
-    def tap_axes(self) -> list[tuple[int, int, int, int]]:
-        """How the kernel's taps map to the filter's; see TapAxis in conv/pack_weights.cu."""
-        window = self.conv.window
-        if not self.merged:
-            return [(size, 0, 1, size) for size in ((1, 1) if self.folded else window.size)]
-        shifts = [conv_schedule.merged_shifts(window, axis) for axis in (0, 1)]
-        return [
-            (len(shift), before - 2 * shift.start, -2, size)
-            for shift, before, size in zip(shifts, window.before, window.size, strict=True)
-        ]
-
-    @property
-    def taps(self) -> int:
-        """Those that the kernel goes through."""
-        return prod(axis[0] for axis in self.tap_axes)
-
-    @property
-    def suits(self) -> bool:
-        """Whether the kernel takes this shape."""
-        return (
-            conv_hopper.suits(self.conv)
-            and self.taps <= MOST_TAPS
-            and prod(self.conv.window.stride) <= MOST_PHASES
-            and self.targets >= LEAST_TARGETS
-        )
-
-
-class Tile(NamedTuple):
-    """The kernel's macros."""
-
-    pieces: int
-    copies: bool
-    columns: int
-    weight_stages: int
-    patch_stages: int
-
-    def __str__(self) -> str:
-        return f"{self.pixels}x{self.columns}"
-
-    @property
-    def pixels(self) -> int:
-        """Its height."""
-        return 192 if self.copies else 128
-
-    def patch_bytes(self, slots: int) -> int:
-        """The shared memory of a patch of this many pixels."""
-        if self.copies:
-            return slots * self.pieces * ROW_BYTES
-        return (slots + _SPARE_ROWS) * (ROW_BYTES + 16)
-
-    def shared_bytes(self, slots: int) -> int:
-        """That of the block, but for a folded filter's terms."""
-        weights = self.weight_stages * self.pieces * self.columns * ROW_BYTES
-        return weights + _RESERVED_BYTES + self.patch_stages * self.patch_bytes(slots)
-
-
-def tiles(work: Work, traits: Traits) -> list[Tile]:
-    """The tiles worth trying, the fastest first."""
-    pieces, plain = conv_hopper.pieces(work.conv), _schedule(work, _MOST_HALO)
-    runs = min(plain.run(plain.source), plain.run(plain.target))
-    copies = pieces == 2 or (plain.pointwise and runs >= 4 and not work.folded)
-    widths = (128, 96, 64) if pieces == 2 else (128, 64)
-    if work.targets <= 64:
-        widths = (32,) if work.targets <= 32 else (64,)
-
-    def tile(columns: int) -> Tile:
-        stages = (3, 2) if pieces == 2 else (4 if columns == 128 else 6, 4)
-        return Tile(pieces, copies, columns, *stages)
-
-    def cost(tile: Tile) -> int:
-        return ceil_div(_items(work, plain, tile), traits.multiprocessors) * (tile.columns + 48)
-
-    return sorted(map(tile, widths), key=cost)
-
-
 def add(steps: conv_hopper.Steps, work: Work, tile: Tile) -> None:
-    """Queue the launches for these tiles."""
+    """Queue the launches for these tiles. They must be the plan's first."""
     conv, traits, pieces, columns = work.conv, steps.traits, tile.pieces, tile.columns
-    halos = range(_MOST_HALO, -1, -64 // pieces)
-    fitting = (x for x in halos if tile.shared_bytes(tile.pixels + x) <= traits.shared_bytes)
-    schedule = _schedule(work, next(fitting))
-    run = _FOLDED if work.folded else _run(schedule, tile)
-    unit = 64 if pieces == 1 and run > 1 else 32
-    slots = round_up(tile.pixels + max(group.halo for group in schedule.groups), unit)
-    items = _items(work, schedule, tile)
+    schedule = work.schedule(tile.most_halo(traits))
+    run, writing = _run(work, schedule, tile), _writing(work, schedule)
+    halo = max(group.halo for group in schedule.groups)
+    slots = round_up(tile.pixels + halo, 64 if run == 2 else 32)
+    items = tile.items(work, schedule)
     blocks = min(items, traits.multiprocessors)
 
     weights, scales = _pack(steps, work)
@@ -179,6 +46,8 @@ def add(steps: conv_hopper.Steps, work: Work, tile: Tile) -> None:
         box=(CHUNK, columns, pieces, 1),
     )
     source, bias, target = conv_portable.operands(conv, work.transposed)
+    if tile.patches == Patches.AHEAD:
+        source = _turn(steps, work, schedule, tile, paired=writing == _PAIRED)
     fallback = steps.flags(blocks if pieces == 2 or work.merged else 0)
     description = (
         conv_hopper.raster(conv.batch, schedule.grid),
@@ -187,7 +56,7 @@ def add(steps: conv_hopper.Steps, work: Work, tile: Tile) -> None:
         divisor(len(schedule.phases)),
         divisor(ceil_div(work.targets, columns)),
         *ints(items, ceil_div(work.sources, CHUNK), slots, tile.patch_bytes(slots), run),
-        *ints(_writing(work, schedule, tile), work.targets),
+        *ints(writing, work.targets),
         *_tables(schedule, tile),
     )
     kernel = Kernel.of(
@@ -195,47 +64,57 @@ def add(steps: conv_hopper.Steps, work: Work, tile: Tile) -> None:
         "conv_apply_hopper",
         ELEMENT=C_TYPES[conv.dtype],
         COLUMNS=columns,
-        COPIES=tile.copies,
+        PATCHES=tile.patches.value,
         WEIGHT_STAGES=tile.weight_stages,
         PATCH_STAGES=tile.patch_stages,
     )
     tensors = weight_map, source, scales, bias, target, fallback.flags if fallback else Pointer(None)
     arguments = *tensors, conv_portable.geometry(conv), description
     shared_bytes = tile.shared_bytes(slots) + work.folded * MOST_FOLDED_TERMS * _TERM_BYTES
-    steps.launches.append(
-        Launch(kernel, (blocks,), THREADS, arguments, shared_bytes, dependent=True)
-    )
+    steps.overlap(Launch(kernel, (blocks,), THREADS, arguments, shared_bytes))
     if fallback:
-        steps.launches.append(conv_portable.apply(conv, traits, work.transposed, fallback))
+        steps.closing.append(conv_portable.apply(conv, traits, work.transposed, fallback))
 
 
-def _schedule(work: Work, most_halo: int) -> Schedule:
+def _run(work: Work, schedule: Schedule, tile: Tile) -> int:
+    """The pixels in one read."""
     if work.folded:
-        return conv_schedule.folded(work.conv.window)
-    if work.merged:
-        return conv_schedule.merged(work.conv.window, most_halo)
-    schedule = conv_schedule.schedule(work.conv.window, work.transposed, most_halo)
-    if work.squares and schedule.groups == schedule.phases[0, 0]:
-        return schedule._replace(phases={(0, 0): schedule.groups})
-    return schedule
+        return _FOLDED
+    if tile.patches == Patches.COPIED:
+        return 8 // tile.pieces
+    return min(schedule.run(schedule.source), 2 // tile.pieces)
 
 
-def _run(schedule: Schedule, tile: Tile) -> int:
-    """The pixels in one read: the most that the source allows and the loaders have code for."""
-    lengths = (4, 1) if tile.pieces == 2 else (8, 4) if tile.copies else (2, 1)
-    return next(length for length in lengths if length <= schedule.run(schedule.source))
-
-
-def _writing(work: Work, schedule: Schedule, tile: Tile) -> int:
+def _writing(work: Work, schedule: Schedule) -> int:
     if work.squares and len(schedule.phases) == 1:
         return _MERGED if work.merged else _SPREAD
-    pairs = schedule.run(schedule.target) > 1 and (schedule.pointwise or not tile.copies)
-    return _PAIRED if pairs else _SINGLE
+    return _PAIRED if schedule.run(schedule.target) > 1 else _SINGLE
 
 
-def _items(work: Work, schedule: Schedule, tile: Tile) -> int:
-    rows = ceil_div(work.conv.batch * prod(schedule.grid), tile.pixels)
-    return rows * ceil_div(work.targets, tile.columns) * len(schedule.phases)
+def _turn(
+    steps: conv_hopper.Steps, work: Work, schedule: Schedule, tile: Tile, paired: bool
+) -> Pointer:
+    """Queue the pass that turns the source into rows, and return them."""
+    conv, phases = work.conv, schedule.source_phases
+    units, chunks = ceil_div(conv.batch * prod(schedule.grid), 32), ceil_div(work.sources, CHUNK)
+    warps = prod(phases) * units * chunks
+    steps.scratch["rows"] = 32 * warps * tile.row_bytes
+    layout = (
+        conv_hopper.raster(conv.batch, schedule.grid),
+        ints(work.sources, *schedule.source.size, *schedule.source.step),
+        *map(divisor, (phases[1], phases[0], units)),
+        *ints(chunks, paired),
+    )
+    steps.overlap(
+        Launch(
+            Kernel.of("conv/turn_source.cu", "conv_turn_source", ELEMENT=C_TYPES[conv.dtype]),
+            grid=(ceil_div(warps, _TURNING_WARPS),),
+            threads=32 * _TURNING_WARPS,
+            arguments=(conv_portable.operands(conv, work.transposed)[0], Pointer("rows"), layout),
+            shared_bytes=32 * _TURNING_WARPS * tile.row_bytes,
+        )
+    )
+    return Pointer("rows")
 
 
 def _tables(schedule: Schedule, tile: Tile) -> tuple[Argument, ...]:
@@ -246,7 +125,9 @@ def _tables(schedule: Schedule, tile: Tile) -> tuple[Argument, ...]:
     for phase, members in schedule.phases.items():
         first_group, first_tap = len(groups), len(taps)
         for group in members:
-            groups.append(ints(*group.source_phase, group.start, tile.pixels + group.halo))
+            y, x = group.source_phase
+            number = y * schedule.source_phases[1] + x
+            groups.append(ints(y, x, number, group.start, tile.pixels + group.halo))
             for tap in group.taps:
                 inside = tap.rows.start, len(tap.rows), tap.columns.start, len(tap.columns)
                 closes = tap is group.taps[-1]

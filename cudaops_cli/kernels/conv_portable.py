@@ -33,6 +33,7 @@ class Partials(NamedTuple):
     with_bias: bool
     pixels: int
     parts: int
+    buffer: str = "partials"
 
     @classmethod
     def of(cls, problem: ConvolutionBackward, part_pixels: int) -> "Partials":
@@ -50,13 +51,13 @@ class Partials(NamedTuple):
     @property
     def scratch(self) -> dict[str, int]:
         """The buffer's name and bytes."""
-        return {"partials": 4 * self.parts * self.filters * self.pitch}
+        return {self.buffer: 4 * self.parts * self.filters * self.pitch}
 
     @property
     def argument(self) -> Argument:
         """The kernels' struct."""
         sizes = ints(self.parts, self.terms, self.pitch, self.with_bias)
-        return Pointer("partials"), np.int64(self.pixels), *sizes
+        return Pointer(self.buffer), np.int64(self.pixels), *sizes
 
 
 def ints(*values: int) -> tuple[Argument, ...]:

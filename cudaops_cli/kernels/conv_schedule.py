@@ -32,8 +32,8 @@ class Group(NamedTuple):
 
     @property
     def start(self) -> int:
-        """The patch's shift. It is a multiple of four, so that runs of pixels stay aligned."""
-        return self.taps[0].shift // 4 * 4
+        """The patch's shift. It is even, so that pairs of pixels stay aligned."""
+        return self.taps[0].shift // 2 * 2
 
     @property
     def halo(self) -> int:
@@ -60,6 +60,12 @@ class Schedule(NamedTuple):
     def groups(self) -> list[Group]:
         """Those of all phases."""
         return [group for groups in self.phases.values() for group in groups]
+
+    @property
+    def source_phases(self) -> Pair:
+        """How many along each axis, up to the last that a tap reads."""
+        ys, xs = zip(*(group.source_phase for group in self.groups), strict=True)
+        return max(ys) + 1, max(xs) + 1
 
     @property
     def pointwise(self) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import prod
 
-from cudaops_cli.gpu.plan import C_TYPES, Kernel, Launch, Pointer, Traits, ceil_div
+from cudaops_cli.gpu.plan import C_TYPES, Kernel, Launch, Pointer, ceil_div
 from cudaops_cli.kernels import conv_hopper, conv_portable
 from cudaops_cli.kernels.conv_hopper import CHUNK, ROW_BYTES, THREADS
 from cudaops_cli.kernels.conv_portable import Partials, ints
@@ -14,9 +14,6 @@ _STAGE_ROWS = 256  # The tile's filters and terms together.
 _STAGES = {2: 2, 1: 5}  # By pieces.
 _RESERVED_BYTES = 10 * 1024  # Shared memory beside the stages.
 LEAST_TERMS = 4  # With fewer, a filter's sums too often all cancel and call the fallback.
-_MOST_CHUNKS = 256  # In a part, whose plain float32 sum would otherwise drift.
-_MOST_WAVES = 8
-_ITEM_COST = 4  # Of storing a tile and joining it to the other parts, in chunks.
 
 
 def suits(problem: ConvolutionBackward) -> bool:
@@ -30,27 +27,13 @@ def suits(problem: ConvolutionBackward) -> bool:
     )
 
 
-def part_chunks(conv: Convolution, traits: Traits) -> int:
-    """The chunks of pixels in a part: few enough to fill the waves, and as many as that allows."""
-    chunks, tiles = ceil_div(conv_portable.output_pixels(conv), CHUNK), prod(_tiles(conv))
-
-    def cost(length: int) -> int:
-        waves = ceil_div(tiles * ceil_div(chunks, length), traits.multiprocessors)
-        return waves * (length + _ITEM_COST)
-
-    least_waves = ceil_div(tiles * ceil_div(chunks, _MOST_CHUNKS), traits.multiprocessors)
-    lengths = (
-        ceil_div(chunks, waves * traits.multiprocessors // tiles)
-        for waves in range(least_waves, least_waves + _MOST_WAVES)
-    )
-    return min(lengths, key=cost)
-
-
-def add(steps: conv_hopper.Steps, problem: ConvolutionBackward, chunks: int) -> None:
-    """Queue the launches for parts of this many chunks."""
+def add(steps: conv_hopper.Steps, problem: ConvolutionBackward) -> None:
+    """Queue the launches."""
     conv, window = problem.forward, problem.forward.window
-    partials = Partials.of(problem, chunks * CHUNK)
     term_tiles, filter_tiles = _tiles(conv)
+    chunks = ceil_div(conv_portable.output_pixels(conv), CHUNK)
+    part_chunks = conv_hopper.part_chunks(chunks, term_tiles * filter_tiles, steps.traits)
+    partials = Partials.of(problem, part_chunks * CHUNK)
     items = term_tiles * filter_tiles * partials.parts
     blocks = min(items, steps.traits.multiprocessors)
     pieces = conv_hopper.pieces(conv)
@@ -82,12 +65,10 @@ def add(steps: conv_hopper.Steps, problem: ConvolutionBackward, chunks: int) -> 
     )
     shared_bytes = _STAGES[pieces] * pieces * _STAGE_ROWS * ROW_BYTES + _RESERVED_BYTES
     steps.scratch |= partials.scratch
-    steps.launches.append(
-        Launch(kernel, (blocks,), THREADS, arguments, shared_bytes, dependent=True)
-    )
+    steps.overlap(Launch(kernel, (blocks,), THREADS, arguments, shared_bytes))
     if fallback:
-        steps.launches.append(conv_portable.weights(conv, steps.traits, partials, fallback))
-    steps.launches.append(conv_portable.join(conv, partials))
+        steps.closing.append(conv_portable.weights(conv, steps.traits, partials, fallback))
+    steps.closing.append(conv_portable.join(conv, partials))
 
 
 def _tile_filters(conv: Convolution) -> int:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudaops_cli import reference
-from cudaops_cli.kernels import conv_apply_hopper, conv_hopper, conv_portable, conv_weights_hopper
+from cudaops_cli.kernels import conv_hopper, conv_portable, conv_weights_hopper, conv_work
 from tests.kernels.harness import (
     DTYPES,
     case,
@@ -39,6 +39,10 @@ LAYERS = {
     "first layer": ("2,20,20,3,64,7", {"stride": 2, "padding": 3}),
     "dilated": ("B=2,H=11,W=9,C=34,F=9,kh=3,kw=2", {"dilation": (2, 3), "stride": (2, 1)}),
     "padding beyond the filter": ("2,4,5,33,5,2", {"padding": (3, 4, 0, 2), "stride": 3}),
+    "wide strided 3x3": ("3,12,10,70,72,3", {"stride": 2, "padding": 1}),
+    "stacked 3x3": ("50,5,7,18,130,3", {"stride": (1, 2), "padding": 1}),
+    "stacked pointwise": ("100,3,5,136,9,1", {"stride": 2}),
+    "stacked odd filter": ("64,6,6,3,8,5", {"padding": (2, 1, 0, 3)}),
     "one pixel": ("1,1,1,8,8,1", {}),
 }
 
@@ -116,7 +120,7 @@ def test_any_shape(gpu, op, shape, dtype):
 
 def thresholds():
     """Pairs of problems on either side of a limit of the Hopper plans."""
-    apply, weights = conv_apply_hopper, conv_weights_hopper
+    apply, weights = conv_work, conv_weights_hopper
     for step in (0, 1):
         yield "y", f"B=1,H=1,W=70,C=3,F=3,kh=1,kw={apply.MOST_TAPS + step}", {}, not step
         yield "dx", "1,40,2,3,3,1", {"stride": (apply.MOST_PHASES + step, 1)}, not step

@@ -5,6 +5,8 @@ namespace ptx {
 
 using emulator::wait_for_prior_grid;
 
+inline void overlap_prior_grid() { emulator::wait_for_prior_grid(); }
+
 inline void release_next_grid() {}
 
 }  // namespace ptx

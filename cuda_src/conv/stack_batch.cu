@@ -1,0 +1,138 @@
+// Lays x and dy out for weights_stacked.cu, with the batch innermost, and sums dbias on the way.
+//
+// A stack is 64 images, and a tensor becomes [stacks, pieces, planes, pixels, 64]; images past the
+// batch are zeros. A block takes one plane of every image. Each warp reads 32 pixels of a stack, a
+// lane to a pixel, and turns them in shared memory so that its stores coalesce too. float32 is
+// split with one scale for the plane, which takes a first pass that leaves the data in cache.
+//
+// Bound by memory.
+//
+// Macros: ELEMENT.
+#include "common/reduce.cuh"
+#include "conv/hopper.cuh"
+
+constexpr int kMostWarps = 8;
+
+struct Tensor {
+  const Word* images;
+  Piece* stacked;
+  int planes, plane_size;
+  Divisor width;            // Of the pixels that are kept,
+  int pixels;               // their count,
+  int row_step, step;       // and their distances in the source.
+};
+
+using Turn = Tile<kWarp, kPanelBytes>;
+
+// One pixel of each image in a stack.
+struct Column {
+  Word values[kChunk];
+
+  __device__ __forceinline__ Column(const Tensor& t, int plane, int stack, int pixel, int batch) {
+    const int image_size = t.planes * t.plane_size;
+    const int left = pixel < t.pixels ? batch - stack * kChunk : 0, x = peel(pixel, t.width);
+    const Word* from = t.images + int64_t(stack) * kChunk * image_size +
+                       (plane * t.plane_size + pixel * t.row_step + x * t.step);
+#pragma unroll
+    for (int b = 0; b < kChunk; ++b, from += image_size) values[b] = b < left ? *from : Word{};
+  }
+
+  __device__ __forceinline__ float operator[](int b) const { return widen(bit_cast<T>(values[b])); }
+
+  __device__ __forceinline__ float largest() const {
+    float ways[4] = {};
+#pragma unroll
+    for (int b = 0; b < kChunk; ++b) ways[b % 4] = fmaxf(ways[b % 4], fabsf((*this)[b]));
+    return fmaxf(fmaxf(ways[0], ways[1]), fmaxf(ways[2], ways[3]));
+  }
+
+  __device__ __forceinline__ float sum() const {
+    float ways[8] = {};
+#pragma unroll
+    for (int b = 0; b < kChunk; ++b) ways[b % 8] += (*this)[b];
+    return ((ways[0] + ways[1]) + (ways[2] + ways[3])) + ((ways[4] + ways[5]) + (ways[6] + ways[7]));
+  }
+
+  // Writes this lane's row of each piece.
+  __device__ __forceinline__ void store(Turn (&turns)[kPieces], float up) const {
+#pragma unroll
+    for (int cell = 0; cell < kCells; ++cell) {
+      Vector<Piece> x[kPieces];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Word first = values[8 * cell + 2 * i], second = values[8 * cell + 2 * i + 1];
+        if constexpr (kSplit) {
+          split(first * up, second * up, x[0].words[i], x[kPieces - 1].words[i]);
+        } else {
+          x[0].words[i] = __byte_perm(first, second, 0x5410);
+        }
+      }
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece)
+        x[piece].store(&turns[piece].at<Piece>(threadIdx.x % kWarp, cell * kCell));
+    }
+  }
+};
+
+// The first blocks take dy's planes, and the rest x's. `scales` follows the same order.
+extern "C" __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
+    conv_stack_batch(const __grid_constant__ Tensor dy, const __grid_constant__ Tensor x, int batch,
+                     float* scales, T* dbias) {
+  __shared__ float maxima[kMostWarps];
+  __shared__ double sums[kMostWarps];
+  const bool is_dy = blockIdx.x < dy.planes;
+  const Tensor& t = is_dy ? dy : x;
+  const int plane = blockIdx.x - (is_dy ? 0 : dy.planes);
+  const int lane = threadIdx.x % kWarp, warp = warp_index(), warps = blockDim.x / kWarp;
+  const int stack_units = ceil_div(t.pixels, kWarp), units = ceil_div(batch, kChunk) * stack_units;
+  const auto read = [&](int unit) {
+    return Column(t, plane, unit / stack_units, unit % stack_units * kWarp + lane, batch);
+  };
+  ptx::release_next_grid();
+  ptx::overlap_prior_grid();
+
+  // The first pass ends on a warp's first unit, with which the second begins.
+  float largest = 0.0f;
+  if constexpr (kSplit)
+    for (int unit = warp + warps; unit < units; unit += warps)
+      largest = fmaxf(largest, read(unit).largest());
+  Column column = read(warp);
+  SplitScale scale{};
+  if constexpr (kSplit) {
+    largest = lanes_max(fmaxf(largest, column.largest()));
+    if (lane == 0) maxima[warp] = largest;
+    __syncthreads();
+    for (int other = 0; other < warps; ++other) largest = fmaxf(largest, maxima[other]);
+    scale = split_scale(largest);
+    if (threadIdx.x == 0) scales[blockIdx.x] = scale.down;
+  }
+
+  auto& turns = reinterpret_cast<Turn(*)[kPieces]>(ptx::dynamic_shared())[warp];
+  double sum = 0.0;
+  for (int unit = warp; unit < units; unit += warps) {
+    if (unit != warp) column = read(unit);
+    if (is_dy) sum += lanes_sum(column.sum());
+    const int stack = unit / stack_units, first = unit % stack_units * kWarp;
+    column.store(turns, scale.up);
+    __syncwarp();
+#pragma unroll 1
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const int64_t slab = int64_t(stack * kPieces + piece) * t.planes + plane;
+      uint4* to = reinterpret_cast<uint4*>(t.stacked + (slab * t.pixels + first) * kChunk);
+#pragma unroll
+      for (int i = 0; i < kCells; ++i) {
+        const int cell = i * kWarp + lane, row = cell / kCells;
+        if (first + row < t.pixels) to[cell] = turns[piece].at<uint4>(row, cell % kCells * kCell);
+      }
+    }
+    __syncwarp();
+  }
+
+  if (blockIdx.x == gridDim.x - 1) ptx::wait_for_prior_grid();
+  if (!is_dy || !dbias) return;
+  if (lane == 0) sums[warp] = sum;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  for (int other = 1; other < warps; ++other) sum += sums[other];
+  dbias[plane] = narrow<T>(sum);
+}

@@ -1,0 +1,102 @@
+"""The tiles of conv/apply_hopper.cu, and the choice among them."""
+
+from enum import IntEnum
+from math import prod
+from typing import NamedTuple
+
+from cudaops_cli.gpu.plan import Traits, ceil_div
+from cudaops_cli.kernels import conv_hopper
+from cudaops_cli.kernels.conv_hopper import ROW_BYTES
+from cudaops_cli.kernels.conv_schedule import Schedule
+from cudaops_cli.kernels.conv_work import Work
+
+MOST_HALO = 128
+_RESERVED_BYTES = 3 * 1024  # Shared memory beside the weights and patches.
+_SPARE_ROWS = 5  # In a turned patch, beside its pixels.
+LEAST_REUSE = 500  # Products for each element of the source, for a pass ahead to pay.
+
+
+class Patches(IntEnum):
+    """Where the kernel's patches come from; see conv/schedule.cuh."""
+
+    COPIED = 0
+    TURNED = 1
+    AHEAD = 2
+
+
+class Tile(NamedTuple):
+    """The kernel's macros."""
+
+    pieces: int
+    patches: Patches
+    columns: int
+    weight_stages: int
+    patch_stages: int
+
+    @classmethod
+    def of(cls, pieces: int, patches: Patches, columns: int) -> "Tile":
+        """With as many stages as help."""
+        if pieces == 1:
+            return cls(pieces, patches, columns, 4 if columns == 128 else 6, 4)
+        stages = 2 if patches == Patches.COPIED else 3
+        return cls(pieces, patches, columns, stages if columns > 64 else 4, 2)
+
+    def __str__(self) -> str:
+        return f"{self.patches.name.lower()} {self.pixels}x{self.columns}"
+
+    @property
+    def pixels(self) -> int:
+        """Its height."""
+        return 128 if self.patches == Patches.TURNED else 192
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one chunk of a turned pixel."""
+        return self.pieces * ROW_BYTES + 16
+
+    def patch_bytes(self, slots: int) -> int:
+        """The shared memory of a patch of this many pixels."""
+        if self.patches == Patches.COPIED:
+            return slots * self.pieces * ROW_BYTES
+        return (slots + _SPARE_ROWS) * self.row_bytes
+
+    def shared_bytes(self, slots: int) -> int:
+        """That of the block, but for a folded filter's terms."""
+        weights = self.weight_stages * self.pieces * self.columns * ROW_BYTES
+        return weights + _RESERVED_BYTES + self.patch_stages * self.patch_bytes(slots)
+
+    def most_halo(self, traits: Traits) -> int:
+        """The widest that fits, in whole units of the loaders."""
+        halos = range(MOST_HALO, -1, -64 // self.pieces)
+        return next(x for x in halos if self.shared_bytes(self.pixels + x) <= traits.shared_bytes)
+
+    def items(self, work: Work, schedule: Schedule) -> int:
+        """How many such tiles make up the work."""
+        rows = ceil_div(work.conv.batch * prod(schedule.grid), self.pixels)
+        return rows * ceil_div(work.targets, self.columns) * len(schedule.phases)
+
+
+def tiles(work: Work, traits: Traits) -> list[Tile]:
+    """The best tile for each kind of patch that applies, the fastest first."""
+    pieces, schedule = conv_hopper.pieces(work.conv), work.schedule(MOST_HALO)
+
+    def best(patches: Patches, *widths: int) -> Tile:
+        def cost(tile: Tile) -> int:
+            waves = ceil_div(tile.items(work, schedule), traits.multiprocessors)
+            return waves * (tile.columns + (96 if patches == Patches.TURNED else 32))
+
+        return min((Tile.of(pieces, patches, width) for width in widths), key=cost)
+
+    if work.targets <= 32:
+        return [Tile.of(pieces, Patches.TURNED, 32)]
+    wide = work.targets > 64
+    found = [best(Patches.TURNED, *((128, 64) if wide else (64,)))]
+    if work.folded:
+        return found
+    aligned = schedule.run(schedule.source) >= 8 // pieces
+    if schedule.pointwise and aligned and (pieces == 2 or schedule.run(schedule.target) > 1):
+        found.insert(0, best(Patches.COPIED, 128 if wide else 64))
+    if wide:
+        reuse = work.targets * work.taps / prod(schedule.source_phases)
+        found.insert(0 if reuse >= LEAST_REUSE else len(found), best(Patches.AHEAD, 128, 96))
+    return found

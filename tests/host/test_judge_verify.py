@@ -103,6 +103,13 @@ def test_one_wrong_element_is_not_put_down_to_rounding():
     assert ops.verify("gelu-bwd", (x, dy), dx).causes == ()
 
 
+def test_one_cause_explains_both_o_and_lse():
+    q, k, v = np.abs(uniform(3, 1, 20, 8)) + 8
+    got = {"o": np.full_like(v, np.nan), "lse": np.full((1, 20), -np.inf, np.float32)}
+    report = ops.verify("flash-attn", (-q, k, v), got)
+    assert [x.causes[0].name for x in report.findings] == ["maximum-from-zero"] * 2
+
+
 def test_zeros_are_not_put_down_to_precision_alone():
     q, k, v = uniform(3, 1, 16, 8)
     zeros = np.zeros_like(v)

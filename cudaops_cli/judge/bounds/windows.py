@@ -16,7 +16,6 @@ from cudaops_cli.judge.pieces import Piece, image_blocks
 from cudaops_cli.ops import problems
 from cudaops_cli.ops.problems import Problem
 
-
 # Winograd's F(4x4, 3x3) has up to this many times the error of a plain sum over its tiles.
 _TRANSFORM_GAIN = 40
 _TILE_TERMS = 16

@@ -117,7 +117,9 @@ def exp_faults(lse_of: Callable[[Site], Floats], name: str) -> Iterator[Fault]:
     def underflow(value: float, site: Site) -> Expectations:
         lse = lse_of(site)
         gone = (lse < VANISHED) & (lse > -np.inf)
-        return {name: overwritten(site.right[name], gone, value, (lse < FADING) & ~gone)}
+        fills = {key: -np.inf if key == "lse" else value for key in site.right}
+        fading = (lse < FADING) & ~gone
+        return {key: overwritten(site.right[key], gone, x, fading) for key, x in fills.items()}
 
     def overflow(site: Site) -> Expectations:
         # Which elements of such a row are NaN, infinite or 0 depends on the order of the work.

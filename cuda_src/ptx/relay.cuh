@@ -7,9 +7,10 @@ namespace ptx {
 
 // Like bulk_store, but adds the floats to those that are there.
 __device__ __forceinline__ void bulk_add(float* global, const void* shared, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-               ::"l"(global), "r"(shared_address(shared)), "r"(bytes)
-               : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
+      "r"(shared_address(shared)), "r"(bytes)
+      : "memory");
 }
 
 // Waits until this thread's bulk stores have reached global memory, and then sets the counter.
@@ -17,8 +18,8 @@ __device__ __forceinline__ void announce_stores(int* counter, int value) {
   asm volatile(
       "cp.async.bulk.wait_group 0;\n"
       "fence.proxy.async.global;\n"
-      "st.release.gpu.global.s32 [%0], %1;"
-      ::"l"(counter), "r"(value)
+      "st.release.gpu.global.s32 [%0], %1;" ::"l"(counter),
+      "r"(value)
       : "memory");
 }
 
@@ -28,7 +29,9 @@ __device__ __forceinline__ int announced(const int* counter) {
   asm volatile(
       "ld.acquire.gpu.global.s32 %0, [%1];\n"
       "fence.proxy.async.global;"
-      : "=r"(value) : "l"(counter) : "memory");
+      : "=r"(value)
+      : "l"(counter)
+      : "memory");
   return value;
 }
 

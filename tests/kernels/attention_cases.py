@@ -31,7 +31,7 @@ def one_key_terms(case):
     }
 
 
-def check(gpu, case, family, **terms):
+def check(gpu, case, family, variant=None, **terms):
     """Assert the accuracy rule, against `terms` where an answer cancels."""
     if "lse" in case.call.outputs:  # Its error is a relative one in P, however small lse may be.
         terms["lse"] = np.ones(case.call.outputs["lse"].shape)
@@ -40,7 +40,7 @@ def check(gpu, case, family, **terms):
         ahead = np.arange(problem.keys) - np.arange(problem.queries)[:, None]
         if ((problem.lowest <= ahead) & (ahead <= problem.highest)).sum(axis=1).max() == 1:
             terms = one_key_terms(case)
-    return harness.check(gpu, case, family, terms=terms)
+    return harness.check(gpu, case, family, variant, terms=terms)
 
 
 def with_mask(case, shape, dtype):
@@ -71,9 +71,9 @@ def as_views(case, padding):
     return changed(case, **{name: view(case.inputs[name]) for name in "qkv"})
 
 
-def check_fault_stays_in_its_entry(gpu, case, family, name, value):
+def check_fault_stays_in_its_entry(gpu, case, family, name, value, variant=None):
     """Assert that a NaN or infinity in entry 1 shows there, and changes no bit elsewhere."""
-    plan = harness.plans(gpu, case, family)[0]
+    plan = harness.plans(gpu, case, family, variant)[0]
     clean = harness.run(gpu, case, plan).outputs
     case.inputs[name][1, 5, 3] = value
     spoiled = harness.run(gpu, case, plan).outputs

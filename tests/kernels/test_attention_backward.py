@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cudaops_cli import reference
+from cudaops_cli import kernels, ops, reference
 from cudaops_cli.arrays import rounded
+from cudaops_cli.gpu.plan import Traits
+from cudaops_cli.ops import sizes
 from tests.kernels import harness
 from tests.kernels.attention_cases import (
     BANDS,
@@ -21,11 +23,26 @@ from tests.kernels.attention_cases import (
     small_cases,
     with_mask,
 )
-from tests.kernels.harness import DTYPES, few_examples
+from tests.kernels.harness import few_examples
 
 OP = "flash-attn-bwd"
 each_family = pytest.mark.parametrize("family", FAMILIES)
 both_sizes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+WAYS = [
+    ("portable", "fma", "float32"),
+    ("portable", "fma", "bfloat16"),
+    ("hopper", "two passes", "float32"),
+    ("hopper", "two passes", "bfloat16"),
+    ("hopper", "relay", "bfloat16"),
+]
+NARROW_WAYS = [way for way in WAYS if way[2] == "bfloat16"]
+
+
+def each_of(ways):
+    marks = {"portable": (), "hopper": pytest.mark.hopper}
+    return pytest.mark.parametrize(
+        ("family", "variant", "dtype"), [pytest.param(*way, marks=marks[way[0]]) for way in ways]
+    )
 
 
 def case(shape, dtype="float32", **options):
@@ -43,9 +60,15 @@ def saved(case):
 
 
 @each_family
-@pytest.mark.parametrize("length", [1, 127, 129])
+@pytest.mark.parametrize("length", [1, 127, 129, 1000])
 def test_lengths(gpu, family, length):
     assert check(gpu, case(f"1,{length},20"), family).ran == family
+
+
+@each_of(NARROW_WAYS)
+@pytest.mark.parametrize("length", [1, 127, 129])
+def test_lengths_in_16_bits(gpu, family, variant, dtype, length):
+    check(gpu, saved(case(f"1,{length},24", dtype)), family, variant)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +87,62 @@ def test_small_shared_memory(old_gpu):
 @pytest.mark.parametrize(("depth", "value_depth"), [(32, 40), (64, 64), (72, 8), (128, 128)])
 def test_hopper_depths(gpu, dtype, depth, value_depth):
     shape = f"B=1,Nq=140,Nk=270,d={depth},dv={value_depth}"
-    assert check(gpu, saved(case(shape, dtype)), "hopper").ran == "hopper"
+    outcomes = harness.check_every_plan(gpu, saved(case(shape, dtype)), "hopper")
+    assert {outcome.ran for outcome in outcomes.values()} == {"hopper"}
+    assert ("relay" in outcomes) == (dtype == "bfloat16" and depth <= 64)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "variant"),
+    [
+        ("B=50,N=1024,d=64", {}, "relay"),  # Three steps a block for each item in a head.
+        ("B=49,N=1024,d=64", {}, "two passes"),
+        ("B=88,N=1024,d=64", {"causal": True}, "relay"),
+        ("B=87,N=1024,d=64", {"causal": True}, "two passes"),
+        ("B=25,H=2,Hkv=1,N=1024,d=64", {}, "relay"),
+        ("B=132,Nq=4096,Nk=128,d=64", {}, "relay"),  # An item for each block.
+        ("B=131,Nq=4096,Nk=128,d=64", {}, "two passes"),
+        ("B=50,N=1024,d=72", {}, "two passes"),
+    ],
+)
+def test_the_relay_comes_first_where_it_pays(shape, options, variant):
+    problem = sizes.from_shape(ops.find(OP), shape, options, "bfloat16").problem
+    assert kernels.choose(problem, Traits("H100", (9, 0), 132, 227 * 1024)).variant == variant
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ("B=1,H=2,Hkv=1,Nq=200,Nk=400,d=64", {}),
+        ("B=1,H=2,Hkv=1,N=390,d=8", {"causal": True}),
+        ("B=1,Nq=650,Nk=520,d=8", {"window": (140, 3), "causal_align": "bottom-right"}),
+        ("B=1,Nq=650,Nk=130,d=8", {"window": (70, 3)}),  # The last queries see no key.
+        ("B=1,Nq=130,Nk=520,d=8", {"window": (70, 3), "causal_align": "bottom-right"}),
+        ("B=3,H=8,Hkv=1,Nq=130,Nk=130,d=8", {}),  # Long items, two heads abreast and then one.
+    ],
+)
+def test_every_leg_of_the_relay(gpu, shape, options):
+    check(gpu, saved(case(shape, "bfloat16", **options)), "hopper", "relay")
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu_only
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("depth", [32, 64])
+def test_the_relay_keeps_its_order_when_blocks_run_side_by_side(gpu, depth, causal):
+    """On the emulator the first block takes every item, and so never waits."""
+    crowded = saved(
+        case(
+            f"B=2,H=6,Hkv=3,Nq=512,Nk=3000,d={depth}",
+            "bfloat16",
+            causal=causal,
+            causal_align="bottom-right",
+        )
+    )
+    check(gpu, crowded, "hopper", "relay")
+    for _ in range(10):
+        harness.check_same_bits(gpu, crowded, "hopper", "relay")
 
 
 @pytest.mark.hopper
@@ -88,6 +166,13 @@ def test_hard_values(gpu, family, kind):
     assert check(gpu, case("1,130,32", kind=kind), family).ran == family
 
 
+@each_of(NARROW_WAYS)
+def test_a_ragged_tile_beside_a_low_lse_in_16_bits(gpu, family, variant, dtype):
+    low = saved(case("1,130,32", dtype, kind="low-scores"))
+    assert low.inputs["lse"].max() < -89
+    check(gpu, low, family, variant)
+
+
 @each_family
 @pytest.mark.parametrize("factor", [1e-20, 1e20])
 def test_any_size_of_upstream_gradient(gpu, family, factor):
@@ -106,6 +191,41 @@ def test_every_row_of_dq_is_accurate_when_upstream_rows_differ_widely(gpu, famil
     error = np.linalg.norm(outcome.outputs["dq"] - exact, axis=-1)
     assert (error <= 2e-5 * np.linalg.norm(exact, axis=-1)).all()
     assert outcome.ran == family
+
+
+@each_family
+def test_late_keys_are_accurate_when_late_upstream_rows_are_small_or_zero(gpu, family):
+    uneven = case("1,192,32", causal=True)
+    uneven.inputs["do"][0] *= np.float32([1, 1e-15, 0]).repeat(64)[:, None]
+    outcome = check(gpu, uneven, family)
+    exact = reference.compute(uneven.call, uneven.inputs)
+    for name in ("dk", "dv"):
+        got, want = outcome.outputs[name][0, 64:], exact[name][0, 64:]
+        assert np.linalg.norm(got - want) < 2e-6 * np.linalg.norm(want)
+        assert (got[64:] == 0).all()
+    assert outcome.ran == family
+
+
+@each_family
+def test_one_key_takes_nearly_all_the_weight(gpu, family):
+    """Its value is small, as that of a real model's attention sink is."""
+    sink = case("B=1,Nq=64,Nk=1024,d=32")
+    sink.inputs["q"][..., 0] = 3
+    sink.inputs["k"][0, 0, 0] = 40
+    sink.inputs["v"][0, 0] *= 1e-3
+    assert check(gpu, sink, family).ran == family
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("factor", "ran"), [(1, "hopper"), (1e22, "portable")])
+def test_values_without_weight_that_dwarf_the_rest(gpu, factor, ran):
+    """Past a ratio of about 1e33 their dP, in the unit of the others' dS, could overflow."""
+    dwarfed = case("B=1,Nq=64,Nk=128,d=32")
+    dwarfed.inputs["q"][..., 0] = 3
+    dwarfed.inputs["k"][0, 64:, 0] = -1000
+    dwarfed.inputs["v"][0, :64] *= 1e-20
+    dwarfed.inputs["v"][0, 64:] *= factor
+    assert check(gpu, saved(dwarfed), "hopper").ran == ran
 
 
 @each_family
@@ -146,37 +266,35 @@ def test_scores_too_large_for_base_two_go_to_the_portable_kernels(gpu):
     assert check(gpu, peaked, "hopper", **one_key_terms(peaked)).ran == "portable"
 
 
-@each_family
+@each_of(WAYS)
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["q", "k", "v", "do"])
-def test_a_fault_stays_in_its_entry(gpu, family, name, value):
-    check_fault_stays_in_its_entry(gpu, case("3,20,32"), family, name, value)
+def test_a_fault_stays_in_its_entry(gpu, family, variant, dtype, name, value):
+    check_fault_stays_in_its_entry(gpu, case("3,20,32", dtype), family, name, value, variant)
 
 
-@each_family
-@both_sizes
+@each_of(WAYS)
 @pytest.mark.parametrize("band", BANDS)
 @pytest.mark.parametrize("lengths", ["Nq=140,Nk=270", "Nq=270,Nk=140"])
-def test_bands(gpu, family, dtype, band, lengths):
-    check(gpu, saved(case(f"B=1,{lengths},d=8", dtype, **BANDS[band])), family)
+def test_bands(gpu, family, variant, dtype, band, lengths):
+    check(gpu, saved(case(f"B=1,{lengths},d=8", dtype, **BANDS[band])), family, variant)
 
 
-@each_family
-def test_rows_outside_the_band_get_zero_gradients(gpu, family):
-    narrow = case("B=1,Nq=200,Nk=30,d=8", **BANDS["bottom-right"])
-    assert (check(gpu, narrow, family).outputs["dq"][0, :170] == 0).all()
-    outputs = check(gpu, case("B=1,Nq=30,Nk=200,d=8", causal=True), family).outputs
+@each_of(WAYS)
+def test_rows_outside_the_band_get_zero_gradients(gpu, family, variant, dtype):
+    narrow = case("B=1,Nq=200,Nk=30,d=8", dtype, **BANDS["bottom-right"])
+    assert (check(gpu, narrow, family, variant).outputs["dq"][0, :170] == 0).all()
+    outputs = check(gpu, case("B=1,Nq=30,Nk=200,d=8", dtype, causal=True), family, variant).outputs
     assert (outputs["dk"][0, 30:] == 0).all()
     assert (outputs["dv"][0, 30:] == 0).all()
 
 
-@each_family
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_options_together(gpu, family, dtype):
+@each_of([*WAYS, *((family, variant, "float16") for family, variant, _ in NARROW_WAYS)])
+def test_options_together(gpu, family, variant, dtype):
     """On the emulator there are also more items than blocks, so each block takes several."""
     shape = "B=2,H=4,Hkv=2,Nq=130,Nk=140,d=24,dv=16"
     capped = case(shape, dtype, softcap=4, scale=-0.3, window=(20, 0))
-    assert check(gpu, as_views(saved(capped), 8), family).ran == family
+    assert check(gpu, as_views(saved(capped), 8), family, variant).ran == family
 
 
 @pytest.mark.parametrize(
@@ -196,14 +314,15 @@ def test_a_mask_so_low_that_lse_loses_the_sum(gpu):
     check(gpu, changed(plain, mask=mask), "portable")
 
 
-@each_family
-@both_sizes
-def test_two_runs_give_the_same_bits(gpu, family, dtype):
-    harness.check_same_bits(gpu, case("B=1,H=2,Hkv=1,N=150,d=16", dtype), family)
+@each_of(WAYS)
+def test_two_runs_give_the_same_bits(gpu, family, variant, dtype):
+    harness.check_same_bits(gpu, case("B=1,H=2,Hkv=1,N=150,d=16", dtype), family, variant)
 
 
 @each_family
 @few_examples
 @given(data=st.data())
 def test_any_small_case(gpu, family, data):
-    check(gpu, data.draw(small_cases(OP, DEPTHS[family])), family)
+    small = data.draw(small_cases(OP, DEPTHS[family]))
+    for plan in harness.plans(gpu, small, family):
+        check(gpu, small, family, plan.variant)

@@ -6,16 +6,11 @@
 #include "common/opaque.cuh"
 #include "ptx/math.cuh"
 
-#ifndef EARLY
-#define EARLY 2
-#endif
-
 using ptx::Major;
 using Rotation = Turns<kConsumers, kTurnBarrier>;
 using Scores = float[kStep / 2];  // Transposed: a row for each key.
 using Weights = Fragments<Element, kStep>;
 using Gradient = float[kDepth / 2];
-using ShareSums = float[kShareChannels / 2];
 
 constexpr int kStepBytes = kWgmmaDepth * sizeof(Element);  // Of one wgmma along a row.
 
@@ -50,51 +45,43 @@ class Consumer {
     turns_.open();
     for (Item item; (item = reader.next(shared_)).exists();) {
       work_on(item);
-      k_place_.take();
-      v_place_.take();
+      own_place_.take();
     }
     turns_.close();
   }
 
  private:
   __device__ __forceinline__ void work_on(Item item) {
-    const StepRange steps = item.steps(shape_);
     const Leg leg(shape_, item);
     const int first_key = item.index * kItemKeys + index_ * kWgmmaRows;
     Gradient dk = {}, dv = {};
-    shared_.k_landed.wait(k_place_);
-#pragma unroll 1
-    for (int member = 0; member < shape_.group; ++member) {
-#pragma unroll 1
-      for (int step = steps.end - 1; step >= steps.first; --step) {
-        ShareSums dq;
-        take_step(dq, dk, dv, first_key, step * kStep);
-        hand_over(dq, leg.is_first(step), leg.is_last(step));
-      }
-    }
-    shared_.v_landed[index_].wait(v_place_);  // In case there was no step.
-    store_rows(values(), 0, rounded(dv));
-    shared_.dv_written[index_].arrive(v_place_);
+    shared_.own_landed.wait(own_place_);
+    for_each_step(shape_, item, [&](int step, int) {
+      Gradient dq;
+      take_step(dq, dk, dv, first_key, step * kStep);
+      hand_over(dq, leg.is_first(step), leg.is_last(step));
+    });
+    store_rows(own().v[index_], 0, rounded(dv));
     shared_.ds_read.wait_previous_lap(ds_place_);  // The other's dQ reads these keys too.
-    store_rows(keys(index_), 0, rounded(dk, shape_.scale));
-    shared_.dk_written.arrive(k_place_);
+    store_rows(own().k[index_], 0, rounded(dk, shape_.scale));
+    shared_.own_written.arrive(own_place_);
   }
 
   // Two turns on the tensor cores. While this consumer works on each element, the other has its.
-  __device__ __forceinline__ void take_step(ShareSums& dq, Gradient& dk, Gradient& dv,
-                                            int first_key, int first_query) {
-    const Cursor<kStages> place = cursor_.take();
+  __device__ __forceinline__ void take_step(Gradient& dq, Gradient& dk, Gradient& dv, int first_key,
+                                            int first_query) {
+    const Place place = cursor_.take();
     const Stage& stage = shared_.stages[place.stage];
     Scores s, dp;
     shared_.landed.wait(place);
     turns_.take();
-    start_dots(s, keys(index_), stage.q);
-    shared_.v_landed[index_].wait(v_place_);
-    start_dots(dp, values(), stage.d_o);
+    start_dots(s, own().k[index_], stage.q);
+    start_dots(dp, own().v[index_], stage.d_o);
     turns_.pass();
 
     const Terms* terms = shared_.terms[place.stage];
-    constexpr int kEarly = SOFTCAP ? 0 : kStep / 2 * EARLY / 4;
+    // This many exponentials overlap dP. The rest are faster interleaved with other work.
+    constexpr int kEarly = SOFTCAP ? 0 : kStep / 8;
     ptx::wgmma_wait<1>();
     ptx::pin_registers(s);
 #pragma unroll
@@ -120,7 +107,7 @@ class Consumer {
     const Cursor<1> ds_place = ds_place_.take();
     shared_.ds_read.wait_previous_lap(ds_place);
     store_rows(shared_.ds, index_ * kWgmmaRows, ds);
-    shared_.ds_written.arrive(ds_place);
+    shared_.ds_written.arrive(ds_place);  // Before the turn, in which the other waits for it.
     turns_.take();
     start_sums(dv, p, stage.d_o);
     start_sums(dk, ds, stage.q);
@@ -137,8 +124,8 @@ class Consumer {
   }
 
   // That of the query of element i.
-  static __device__ __forceinline__ float term(const Terms* terms,
-                                               float (Terms::*kind)[kWgmmaRows], int i) {
+  static __device__ __forceinline__ float term(const Terms* terms, float (Terms::*kind)[kWgmmaRows],
+                                               int i) {
     const int place = Terms::place(column_of(i) % kWgmmaRows);
     const float* four = terms[column_of(i) / kWgmmaRows].*kind + place / 4 * 4;
     const float4 x = reinterpret_cast<const float4*>(four)[threadIdx.x % kQuad];
@@ -146,8 +133,8 @@ class Consumer {
   }
 
   // dots = own * transpose(streamed).
-  static __device__ __forceinline__ void start_dots(Scores& dots, const Own& own,
-                                                    const Tile<kStep, kRowBytes>& streamed) {
+  static __device__ __forceinline__ void start_dots(Scores& dots, const Slab& own,
+                                                    const Streamed& streamed) {
     issue_product<Element, kDepth / kWgmmaDepth>([&](Piece, Piece, int i, bool accumulate) {
       ptx::wgmma<Element, Major::K, Major::K>(dots, own.operand(0, i * kStepBytes),
                                               streamed.operand(0, i * kStepBytes), accumulate);
@@ -156,7 +143,7 @@ class Consumer {
 
   // sums += weights * streamed.
   static __device__ __forceinline__ void start_sums(Gradient& sums, const Weights& weights,
-                                                    const Tile<kStep, kRowBytes>& streamed) {
+                                                    const Streamed& streamed) {
     issue_product<Element, Weights::kSteps>([&](Piece, Piece, int i, bool) {
       ptx::wgmma<Element, Major::MN>(sums, weights.pieces[kHi][i],
                                      streamed.operand(i * kWgmmaDepth, 0), true);
@@ -164,18 +151,16 @@ class Consumer {
   }
 
   // This consumer's share of dS K, over the keys of both.
-  __device__ __forceinline__ void start_share(ShareSums& dq) const {
-    const int panel = index_ * kPanelBytes;
+  __device__ __forceinline__ void start_share(Gradient& dq) const {
     issue_product<Element, kItemKeys / kWgmmaDepth>([&](Piece, Piece, int i, bool accumulate) {
       const int key = i * kWgmmaDepth;
       ptx::wgmma<Element, Major::MN, Major::MN>(
-          dq, shared_.ds.operand(key, kDeep ? 0 : panel),
-          keys(key / kWgmmaRows).operand(key % kWgmmaRows, kDeep ? panel : 0), accumulate);
+          dq, shared_.ds.operand(key, index_ * kPanelBytes),
+          own().k[key / kWgmmaRows].operand(key % kWgmmaRows, 0), accumulate);
     });
   }
 
-  // Hides what lies outside the band, or past the last key. The first kEarly elements are weights
-  // already, and the rest still exponents.
+  // Hides what lies outside the band, or past the last key.
   template <int kEarly>
   __device__ __forceinline__ void mask(Scores& s, int first_key, int first_query) const {
     const int last_key = first_key + kWgmmaRows - 1;
@@ -192,21 +177,21 @@ class Consumer {
   }
 
   // Gives the share to relay_shares(): as it is or, on the last leg, as finished rows of dQ.
-  __device__ __forceinline__ void hand_over(ShareSums& dq, bool first, bool last) {
+  __device__ __forceinline__ void hand_over(Gradient& dq, bool first, bool last) {
     Share& share = shared_.shares[index_];
     const int thread = threadIdx.x % kWarpgroup;
     const Cursor<1> place = share_place_.take();
     shared_.share_sent[index_].wait_previous_lap(place);
     if (!last) {
 #pragma unroll
-      for (int i = 0; i < kShareChannels / 2; i += 4)
+      for (int i = 0; i < kDepth / 2; i += 4)
         share.floats[i / 4][thread] = make_float4(dq[i], dq[i + 1], dq[i + 2], dq[i + 3]);
       ptx::fence_async_proxy();
     } else {
       if (!first) {
         shared_.sum_landed[index_].wait(sum_place_.take());
 #pragma unroll
-        for (int i = 0; i < kShareChannels / 2; i += 4) {
+        for (int i = 0; i < kDepth / 2; i += 4) {
           const float4 sum = share.floats[i / 4][thread];
           dq[i] += sum.x, dq[i + 1] += sum.y, dq[i + 2] += sum.z, dq[i + 3] += sum.w;
         }
@@ -217,17 +202,13 @@ class Consumer {
     shared_.share_written[index_].arrive(place);
   }
 
-  __device__ __forceinline__ Own& keys(int consumer) const {
-    return shared_.k[k_place_.stage][consumer];
-  }
-  __device__ __forceinline__ Own& values() const { return shared_.v[v_place_.stage][index_]; }
+  __device__ __forceinline__ Own& own() const { return shared_.own[own_place_.stage]; }
 
   Shared& shared_;
   const Shape& shape_;
   const int index_;
   const Rotation turns_;
-  Cursor<kStages> cursor_;
-  Cursor<kKeyStages> k_place_;
-  Cursor<kValueStages> v_place_;
+  Place cursor_;
+  OwnPlace own_place_;
   Cursor<1> ds_place_, share_place_, sum_place_;
 };

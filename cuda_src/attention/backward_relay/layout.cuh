@@ -9,21 +9,14 @@
 
 using Element = ELEMENT;
 constexpr int kDepth = DEPTH;
-constexpr int kRowBytes = ceil_div<int>(kDepth * sizeof(Element), kPanelBytes) * kPanelBytes;
 constexpr int kConsumers = 2;
 constexpr int kItemKeys = kConsumers * kWgmmaRows;
+constexpr int kStep =
+    kConsumers * kWgmmaRows;  // Queries. Each consumer finds dQ for a share of 64.
+constexpr int kShareFloats = kWgmmaRows * kDepth;
+constexpr int kStages = 2, kOwnStages = 2;
 
-// Each consumer finds one share of a step's dQ: 64 queries by up to 64 channels. The two shares lie
-// side by side where the rows are deep, and one above the other where they are not.
-constexpr bool kDeep = kDepth > 64;
-constexpr int kStep = kDeep ? 64 : 128;  // Queries.
-constexpr int kShareChannels = kDeep ? 64 : kDepth;
-constexpr int kShareFloats = kWgmmaRows * kShareChannels;
-
-// As many as shared memory holds.
-constexpr int kStages = 2, kKeyStages = 2, kValueStages = kDeep ? 1 : 2;
-
-static_assert(sizeof(Element) == 2 && (kDepth == 32 || kDepth == 64 || kDepth == 128));
+static_assert(sizeof(Element) == 2 && (kDepth == 32 || kDepth == 64));
 
 // Named barriers. Each consumer has its own of both kinds.
 enum Barrier { kTurnBarrier = 1, kOwnBarrier = kTurnBarrier + kConsumers };
@@ -46,7 +39,7 @@ struct Shape {
 };
 
 struct Buffers {
-  const Terms* terms;  // [query head][step][kStep / 64]
+  const Terms* terms;  // [query head][step][consumer]
   float* sums;         // [query head][step][consumer][kShareFloats]: dQ so far.
   int* tickets;        // How many items were taken.
   int* progress;       // [key head][item][consumer]: see relay_shares().
@@ -87,13 +80,25 @@ struct alignas(8) Item {
   }
 
   // Of one `member` of the group of query heads.
-  __device__ __forceinline__ Corner queries(const Shape& shape, int member, int step) const {
+  __device__ __forceinline__ Corner queries(const Shape& shape, int step, int member) const {
     return {step * kStep, head % shape.heads * shape.group + member, head / shape.heads};
   }
-  __device__ __forceinline__ int64_t step_index(const Shape& shape, int member, int step) const {
+  __device__ __forceinline__ int64_t step_index(const Shape& shape, int step, int member) const {
     return int64_t(head * shape.group + member) * shape.steps + step;
   }
 };
+
+// Visits an item's steps from the last to the first, and within each the heads of the group. Under
+// a causal band all items of a head then start at the same place, and go at the same pace.
+template <class Visit>
+__device__ __forceinline__ void for_each_step(const Shape& shape, Item item, Visit visit) {
+  const StepRange steps = item.steps(shape);
+#pragma unroll 1
+  for (int step = steps.end - 1; step >= steps.first; --step) {
+#pragma unroll 1
+    for (int member = 0; member < shape.group; ++member) visit(step, member);
+  }
+}
 
 // An item's place among those that add to the dQ of each of its steps. They are consecutive.
 struct Leg {
@@ -108,33 +113,39 @@ struct Leg {
   }
 };
 
-using Own = Tile<kWgmmaRows, kRowBytes>;
+using Slab = Tile<kWgmmaRows, kPanelBytes>;
+using Streamed = Tile<kStep, kPanelBytes>;
+using Place = Cursor<kStages>;
+using OwnPlace = Cursor<kOwnStages>;
+
+struct Own {
+  Slab k[kConsumers], v[kConsumers];  // In the end, dK and dV.
+};
 
 struct Stage {
-  Tile<kStep, kRowBytes> q, d_o;
+  Streamed q, d_o;
 };
 
 union Share {
   float4 floats[kShareFloats / 4 / kWarpgroup][kWarpgroup];  // Each thread's, as it holds them.
-  Tile<kWgmmaRows, kPanelBytes> finished;
+  Slab finished;
 };
 
 struct Shared {
-  Own k[kKeyStages][kConsumers], v[kValueStages][kConsumers];  // In the end, dK and dV.
+  Own own[kOwnStages];
   Stage stages[kStages];
-  Tile<kItemKeys, kStep * sizeof(Element)> ds;  // Transposed.
+  Tile<kItemKeys, kStep * sizeof(Element)> ds;  // Transposed: a panel for each share.
   Share shares[kConsumers];
   Terms terms[kStages][kStep / kWgmmaRows];
   Item items[2];
 
   Signal<2> item_posted, item_read;
-  Signal<kKeyStages> k_landed, dk_written;
-  Signal<kValueStages> v_landed[kConsumers], dv_written[kConsumers];
+  Signal<kOwnStages> own_landed, own_written;
   Signal<kStages> landed, freed;
   Signal<1> ds_written, ds_read;
   Signal<1> share_written[kConsumers], share_sent[kConsumers], sum_landed[kConsumers];
 };
-static_assert(sizeof(Shared) <= 227 * 1024);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // The items that the streaming warp posts, as every other warp reads them.
 struct ItemReader {

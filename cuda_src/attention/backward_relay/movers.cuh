@@ -11,12 +11,11 @@ __device__ __forceinline__ void in_one_lane(Action action) {
   __syncwarp();
 }
 
-// Takes the block's items, and fills the stages with their queries, from the last to the first.
-// Under a causal band every item of a head then starts at the same step.
+// Takes the block's items, and fills the stages with their queries.
 __device__ __forceinline__ void stream_queries(Shared& shared, const Maps& maps, const Shape& shape,
                                                const Buffers& buffers) {
   Cursor<2> posts;
-  Cursor<kStages> cursor;
+  Place cursor;
   while (true) {
     int ticket = 0;
     in_one_lane([&] { ticket = atomicAdd(buffers.tickets, 1); });
@@ -27,81 +26,57 @@ __device__ __forceinline__ void stream_queries(Shared& shared, const Maps& maps,
     shared.item_posted.arrive(post);
     if (!item.exists()) return;
 
-    const StepRange steps = item.steps(shape);
-#pragma unroll 1
-    for (int member = 0; member < shape.group; ++member) {
-#pragma unroll 1
-      for (int step = steps.end - 1; step >= steps.first; --step) {
-        const Cursor<kStages> place = cursor.take();
-        const Corner at = item.queries(shape, member, step);
-        const Terms* terms =
-            buffers.terms + item.step_index(shape, member, step) * (kStep / kWgmmaRows);
-        shared.freed.wait_previous_lap(place);
-        in_one_lane([&] {
-          ptx::Mbarrier* landed = shared.landed.at(place);
-          ptx::mbarrier_arrive_expect(landed, sizeof(Stage) + sizeof(shared.terms[0]));
-          load_tile<Element>(shared.stages[place.stage].q, maps.q, at, landed);
-          load_tile<Element>(shared.stages[place.stage].d_o, maps.d_o, at, landed);
-          ptx::bulk_load(shared.terms[place.stage], terms, sizeof(shared.terms[0]), landed);
-        });
-      }
-    }
+    for_each_step(shape, item, [&](int step, int member) {
+      const Place place = cursor.take();
+      const Corner at = item.queries(shape, step, member);
+      const Terms* terms = buffers.terms + item.step_index(shape, step, member) * kConsumers;
+      shared.freed.wait_previous_lap(place);
+      in_one_lane([&] {
+        ptx::Mbarrier* landed = shared.landed.at(place);
+        ptx::mbarrier_arrive_expect(landed, sizeof(Stage) + sizeof(shared.terms[0]));
+        load_tile<Element>(shared.stages[place.stage].q, maps.q, at, landed);
+        load_tile<Element>(shared.stages[place.stage].d_o, maps.d_o, at, landed);
+        ptx::bulk_load(shared.terms[place.stage], terms, sizeof(shared.terms[0]), landed);
+      });
+    });
   }
 }
 
 // Loads each item's keys and values, and stores the gradients of the item before it.
 __device__ __forceinline__ void exchange_keys(Shared& shared, const Maps& maps,
                                               const Shape& shape) {
+  static_assert(kOwnStages == 2);
   ItemReader reader;
-  Cursor<kKeyStages> k_place, old_k;
-  Cursor<kValueStages> v_place, old_v;
+  OwnPlace cursor, old_place;
   Item old = {-1, 0};
-  const auto store = [&](const ptx::TensorMap& map, int consumer, Own& gradient) {
-    in_one_lane([&] {
-      store_tile<Element>(map, old.keys(shape, consumer), gradient);
-      ptx::tma_store_commit();
-      ptx::tma_store_wait<0>();
-    });
-  };
   do {
     const Item item = reader.next(shared);
-    const auto load_values = [&](int consumer) {
-      if (!item.exists()) return;
-      in_one_lane([&] {
-        ptx::Mbarrier* landed = shared.v_landed[consumer].at(v_place);
-        ptx::mbarrier_arrive_expect(landed, sizeof(Own));
-        load_tile<Element>(shared.v[v_place.stage][consumer], maps.v, item.keys(shape, consumer),
-                           landed);
-      });
-    };
+    const OwnPlace place = cursor.take();
     if (item.exists()) {
       in_one_lane([&] {
-        ptx::Mbarrier* landed = shared.k_landed.at(k_place);
-        ptx::mbarrier_arrive_expect(landed, sizeof(shared.k[0]));
+        Own& own = shared.own[place.stage];
+        ptx::Mbarrier* landed = shared.own_landed.at(place);
+        ptx::mbarrier_arrive_expect(landed, sizeof(Own));
         for (int consumer = 0; consumer < kConsumers; ++consumer) {
-          const Corner at = item.keys(shape, consumer);
-          load_tile<Element>(shared.k[k_place.stage][consumer], maps.k, at, landed);
-          if constexpr (kValueStages == 1) prefetch_tile<Element, Own>(maps.v, at);
+          load_tile<Element>(own.k[consumer], maps.k, item.keys(shape, consumer), landed);
+          load_tile<Element>(own.v[consumer], maps.v, item.keys(shape, consumer), landed);
         }
       });
     }
-    if constexpr (kValueStages > 1)
-      for (int consumer = 0; consumer < kConsumers; ++consumer) load_values(consumer);
-    for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      if (old.exists()) {
-        shared.dv_written[consumer].wait(old_v);
-        store(maps.dv, consumer, shared.v[old_v.stage][consumer]);
-      }
-      if constexpr (kValueStages == 1) load_values(consumer);
-    }
     if (old.exists()) {
-      shared.dk_written.wait(old_k);
-      for (int consumer = 0; consumer < kConsumers; ++consumer)
-        store(maps.dk, consumer, shared.k[old_k.stage][consumer]);
+      shared.own_written.wait(old_place);
+      in_one_lane([&] {
+        Own& own = shared.own[old_place.stage];
+        for (int consumer = 0; consumer < kConsumers; ++consumer) {
+          store_tile<Element>(maps.dk, old.keys(shape, consumer), own.k[consumer]);
+          store_tile<Element>(maps.dv, old.keys(shape, consumer), own.v[consumer]);
+        }
+        ptx::tma_store_commit();
+        ptx::tma_store_wait<0>();
+      });
     }
     old = item;
-    old_k = k_place.take();
-    old_v = v_place.take();
+    old_place = place;
   } while (old.exists());
 }
 
@@ -116,68 +91,43 @@ __device__ __forceinline__ void relay_shares(Shared& shared, const Maps& maps, c
   ItemReader reader;
   Cursor<1> cursor;
   for (Item item; (item = reader.next(shared)).exists();) {
-    const StepRange steps = item.steps(shape);
     const Leg leg(shape, item);
     int* progress =
         buffers.progress + (item.head * shape.items + item.index) * kConsumers + consumer;
-    int seen = 0;  // Of the item in front.
-    int untold = 0;
-    const auto announce = [&] {
-      if (untold) in_one_lane([&] { ptx::announce_stores(progress, untold); });
-      untold = 0;
-    };
-#pragma unroll 1
-    for (int member = 0; member < shape.group; ++member) {
-#pragma unroll 1
-      for (int step = steps.end - 1; step >= steps.first; --step) {
-        const bool first = leg.is_first(step), last = leg.is_last(step);
-        const int passed = (member + 1) * shape.steps - step;
-        float* sum = buffers.sums +
-                     (item.step_index(shape, member, step) * kConsumers + consumer) * kShareFloats;
-        const auto poll = [&] { seen = __shfl_sync(kAllLanes, ptx::announced(progress - kConsumers), 0); };
-        const auto fetch = [&] {
-          in_one_lane([&] {
-            ptx::Mbarrier* landed = shared.sum_landed[consumer].at({});
-            ptx::mbarrier_arrive_expect(landed, kBytes);
-            ptx::bulk_load(&share, sum, kBytes, landed);
-          });
-        };
-#ifdef FETCH_FIRST
-        if (last && !first && seen < passed) poll();
-        const bool ready = seen >= passed;
-        if (last && !first && ready) fetch();
-        announce();
-#else
-        const bool ready = false;
-#endif
-        while (!first && seen < passed) {
-          poll();
-          if (seen < passed) __nanosleep(20);
-        }
-        if (last && !first && !ready) fetch();
-        const Cursor<1> place = cursor.take();
-        shared.share_written[consumer].wait(place);
-        in_one_lane([&] {
-          if (last) {
-            const Corner at = item.queries(shape, member, step);
-            const int across = consumer * kWgmmaRows;
-            ptx::tma_store(&maps.dq, &share, kDeep ? across : 0, at.row + (kDeep ? 0 : across),
-                           at.head, at.batch);
-          } else if (first) {
-            ptx::bulk_store(sum, &share, kBytes);
-          } else {
-            ptx::bulk_add(sum, &share, kBytes);
-          }
-          ptx::tma_store_commit();
-          ptx::tma_store_wait<0>();
-          ptx::mbarrier_arrive(shared.share_sent[consumer].at(place));
-        });
-        if (!last) untold = passed;
-#ifndef FETCH_FIRST
-        announce();
-#endif
+    int seen = 0;  // The progress of the item in front.
+    for_each_step(shape, item, [&](int step, int member) {
+      const bool first = leg.is_first(step), last = leg.is_last(step);
+      const int passed = (shape.steps - 1 - step) * shape.group + member + 1;
+      float* sum = buffers.sums +
+                   (item.step_index(shape, step, member) * kConsumers + consumer) * kShareFloats;
+      while (!first && seen < passed) {
+        seen = __shfl_sync(kAllLanes, ptx::announced(progress - kConsumers), 0);
+        if (seen < passed) __nanosleep(20);
       }
-    }
-    announce();
+      if (last && !first) {
+        in_one_lane([&] {
+          ptx::Mbarrier* landed = shared.sum_landed[consumer].at({});
+          ptx::mbarrier_arrive_expect(landed, kBytes);
+          ptx::bulk_load(&share, sum, kBytes, landed);
+        });
+      }
+      const Cursor<1> place = cursor.take();
+      shared.share_written[consumer].wait(place);
+      in_one_lane([&] {
+        if (last) {
+          Corner at = item.queries(shape, step, member);
+          at.row += consumer * kWgmmaRows;
+          store_tile<Element>(maps.dq, at, share.finished);
+        } else if (first) {
+          ptx::bulk_store(sum, &share, kBytes);
+        } else {
+          ptx::bulk_add(sum, &share, kBytes);
+        }
+        ptx::tma_store_commit();
+        ptx::tma_store_wait<0>();
+      });
+      shared.share_sent[consumer].arrive(place);
+      if (!last) in_one_lane([&] { ptx::announce_stores(progress, passed); });
+    });
   }
 }

@@ -1,4 +1,4 @@
-// What the launches of the Hopper backward pass hand to each other in global memory.
+// What the launches of the two-pass backward hand to each other in global memory.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -20,9 +20,9 @@ struct alignas(16) SlabNote {
   int faint;  // Whether a row or channel that is not zero lies wholly below the split's range.
 };
 
-// What the kernel by query tells the one by key about 64 queries. Their terms are scaled so that W
-// and dS come out in the split's range, and these units undo that.
-struct alignas(16) StepNote {
-  float scored_unit, weighted_unit;  // Of Q; of dO in dP.
+// What the kernel by query tells the one by key about 64 queries in float32. Their stored terms are
+// scaled so that W and dS come out in the split's range, and these units allow for that.
+struct alignas(16) QueryNote {
+  float scored_unit, weighted_unit;  // Of Q in S, and of dO in dP.
   float dk_unit, dv_unit;            // Of the products dS^T Q and W^T dO.
 };

@@ -1,4 +1,4 @@
-// What the roles of backward_hopper.cu agree on: tile sizes, the order of work, and shared memory.
+// What the roles of gradients.cu agree on: tile sizes, the order of work, and shared memory.
 //
 // The kernel by query and the kernel by key mirror each other, so their tensors are named by role:
 //
@@ -7,9 +7,10 @@
 //   weighted   dO or V       V or dO          their product is dP, or its transpose
 #pragma once
 
-#include "attention/backward_terms.cuh"
+#include "attention/backward_two_pass/terms.cuh"
 #include "attention/fragments.cuh"
 #include "attention/order.cuh"
+#include "attention/split_tile.cuh"
 #include "attention/tile_copy.cuh"
 #include "common/pipeline.cuh"
 
@@ -24,20 +25,18 @@ constexpr int kConsumers = 2;
 constexpr int kItemRows = kConsumers * kWgmmaRows;
 constexpr int kRowBytes = ceil_div<int>(kDepth * sizeof(Element), kPanelBytes) * kPanelBytes;
 
-// Without a pre-pass, the kernel by query finds delta itself, and O leads each item's stream.
-constexpr bool kStreamsO = !kByKey && !kSplit;
-
 static_assert(kDepth % 32 == 0 && kItemRows % kStep == 0);
 static_assert(!kSplit || kStep <= kWgmmaRows, "a stage must have one scale");
-static_assert(!kStreamsO || kStep >= kWgmmaRows, "a stage must hold both consumers' O");
+static_assert(kSplit || HELD == 0, "ptxas 13.0 gave two held 16-bit operands the same registers");
 
 // Named barriers. Each consumer has its own of both kinds.
-enum Barrier { kTurnBarrier = 1, kStoreBarrier = kTurnBarrier + kConsumers };
+enum Barrier { kTurnBarrier = 1, kOwnBarrier = kTurnBarrier + kConsumers };
 
 struct Maps {
   ptx::TensorMap own_scored, own_weighted, scored, weighted;
-  ptx::TensorMap scored_gradient;  // dQ or dK.
-  ptx::TensorMap extra;            // O if it is streamed; by key, dV.
+  ptx::TensorMap scored_gradient;    // dQ or dK.
+  ptx::TensorMap extra;              // O or dV.
+  ptx::TensorMap split_q, split_do;  // By query, in float32.
 };
 
 struct Shape {
@@ -54,10 +53,10 @@ struct Shape {
 
 struct Buffers {
   const float* lse;
-  Terms* terms;                                // [head][queries, in whole items / 2]
-  const SlabNote *own_notes, *key_notes;  // [head][slab]; float32 only, like all that follows.
-  StepNote* step_notes;  // [head][slab]
-  int* redo;                                   // [key head]
+  Terms* terms;               // [head][queries, in whole items / 2]
+  const SlabNote* key_notes;  // [head][slab]; float32 only, like all that follows.
+  QueryNote* query_notes;     // [head][slab]
+  int* redo;                  // [key head]
 };
 
 struct StepRange {
@@ -106,17 +105,38 @@ struct TilePair {
   Tile<kRows, kRowBytes> scored, weighted;
 };
 
+using Slab = Tile<kWgmmaRows, kRowBytes>;
 using Own = TilePair<kWgmmaRows>;
 using Stage = TilePair<kStep>;
 using Place = Cursor<kStages>;
 using OwnPlace = Cursor<kOwnStages>;
 
+// By query, the consumers' slabs of O lead each item's stream, in one stage or two.
+constexpr int kOutputsInStage = sizeof(Stage) >= kConsumers * sizeof(Slab) ? kConsumers : 1;
+
+// On the magnitudes of W and dS.
+struct alignas(8) Bounds {
+  float w, ds;
+
+  __device__ __forceinline__ void widen(Bounds other) {
+    w = fmaxf(w, other.w);
+    ds = fmaxf(ds, other.ds);
+  }
+};
+
 struct Shared {
   Own own[kConsumers][kOwnStages];  // In the end, the gradients of the same rows.
   Stage stages[kStages];
   alignas(16) Terms terms[kStages][kByKey ? kStep / 2 : 1];
-  float2 tops[kConsumers][kWarpgroup / kWarp];  // Each warp's largest W and dS.
+  // These three serve the kernel by query in float32.
+  TileNote notes[kConsumers][2];
+  SplitExchange exchanges[kConsumers][2];
+  Bounds bounds[kConsumers][kWarpgroup / kWarp];
   Signal<kStages> landed, freed;
   Signal<kOwnStages> own_landed[kConsumers], own_written[kConsumers];
+
+  __device__ __forceinline__ Slab& output(int stage, int consumer) {
+    return reinterpret_cast<Slab*>(&stages[stage])[consumer % kOutputsInStage];
+  }
 };
 static_assert(sizeof(Shared) <= 227 * 1024);

@@ -1,4 +1,4 @@
-// Attention's gradients on Hopper's tensor cores.
+// Attention's gradients on Hopper's tensor cores, in two passes.
 //
 //   P = exp(s - lse),   delta = sum(dO * O),   dS = P * (dO V^T - delta) * cap'
 //   dQ = scale * dS K,   dK = scale * dS^T Q,   dV = P^T dO
@@ -14,13 +14,14 @@
 // item's gradients and loads the next item's own rows in their place.
 //
 // Tensors are [batch, head, row, channel], with strides that TMA accepts; channels up to DEPTH and
-// rows past the end read as zeros. In float32 the inputs are those that backward_split.cu wrote,
-// and key heads whose data the split cannot hold are flagged in `redo` for backward_portable.cu.
+// rows past the end read as zeros. In float32, prepare.cu has split K and V, the kernel by query
+// splits Q and dO, and key heads whose data the split cannot hold are flagged in `redo` for
+// backward_portable.cu. What the first pass learns of each row also makes the second more accurate.
 //
 // Macros: ELEMENT, DEPTH, SOFTCAP, BY_KEY; STEP streamed rows in each of STAGES stages; OWN_STAGES;
-// OWN_IN_REGISTERS, which spares shared memory's bandwidth where the registers allow it.
-// The tensor cores bound its speed, or memory where heads have only a few hundred rows.
-#include "attention/backward_consumer.cuh"
+// HELD pieces of the own rows in registers. The tensor cores and the work on each element bound its
+// speed, or memory where heads have only a few hundred rows.
+#include "attention/backward_two_pass/consumer.cuh"
 #include "ptx/bulk.cuh"
 #include "ptx/grid.cuh"
 
@@ -45,13 +46,10 @@ __device__ __forceinline__ void stream(Shared& shared, const Maps& maps, const S
   Item item;
   for (int n = 0; item.find(shape, n); ++n) {
     const Corner own = item.corner(shape, 0);
-    if constexpr (kStreamsO) {
-      constexpr bool kOneTile = kStep == kItemRows;
-      fill(kItemRows * kRowBytes, [&](int stage, ptx::Mbarrier* landed) {
-        load_tile<Element>(shared.stages[stage].scored, maps.extra, own, landed);
-        if (!kOneTile)
-          load_tile<Element>(shared.stages[stage].weighted, maps.extra, item.corner(shape, 1),
-                             landed);
+    for (int first = 0; !kByKey && first < kConsumers; first += kOutputsInStage) {
+      fill(kOutputsInStage * sizeof(Slab), [&](int stage, ptx::Mbarrier* landed) {
+        for (int i = first; i < first + kOutputsInStage; ++i)
+          load_tile<Element>(shared.output(stage, i), maps.extra, item.corner(shape, i), landed);
       });
     }
     const StepRange steps = item.steps(shape);
@@ -107,9 +105,9 @@ __device__ __forceinline__ void exchange_own(Shared& shared, const Maps& maps, c
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    attention_backward_hopper(const __grid_constant__ Maps maps,
-                              const __grid_constant__ Shape shape,
-                              const __grid_constant__ Buffers buffers) {
+    attention_backward_two_pass(const __grid_constant__ Maps maps,
+                                const __grid_constant__ Shape shape,
+                                const __grid_constant__ Buffers buffers) {
   Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
   constexpr int kWarps = kWarpgroup / kWarp;
   if (threadIdx.x == 0) {
@@ -142,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Item item;
     turns.open();
     for (int n = 0; item.find(shape, n); ++n)
-      Consumer(shared, shape, buffers, turns, cursor, own_cursor.take(), item).run();
+      Consumer(shared, maps, shape, buffers, turns, cursor, own_cursor.take(), item).run();
     turns.close();
   }
 }

@@ -34,11 +34,12 @@ __device__ __forceinline__ void load_weights(Shared& shared, const ptx::TensorMa
   for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
     const Item item = find_item(s, index);
     const Phase& phase = s.phases[item.phase];
-    Finish finish[kColumns / kWarp];
+    float own_scales[kColumns / kWarp], biases[kColumns / kWarp];
 #pragma unroll
     for (int i = 0; i < kColumns / kWarp; ++i) {
       const int column = min(item.first_column + i * kWarp + lane, s.columns - 1);
-      finish[i] = {kSplit ? scales[column] : 1.0f, bias ? widen(bias[column]) : 0.0f};
+      own_scales[i] = kSplit ? scales[column] : 1.0f;
+      biases[i] = bias ? widen(bias[column]) : 0.0f;
     }
 
     for (int chunk = 0; chunk < s.chunks; ++chunk) {
@@ -55,9 +56,15 @@ __device__ __forceinline__ void load_weights(Shared& shared, const ptx::TensorMa
 
     const auto place = finish_ring.take();
     shared.finish_free.wait_previous_lap(place);
+    Finish& finish = shared.finish[place.stage];
+    float largest = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kColumns / kWarp; ++i)
-      shared.finish[place.stage][i * kWarp + lane] = finish[i];
+    for (int i = 0; i < kColumns / kWarp; ++i) {
+      finish.columns[i * kWarp + lane] = {own_scales[i], biases[i]};
+      largest = fmaxf(largest, own_scales[i]);
+    }
+    largest = lanes_max(largest);
+    if (lane == 0) finish.largest_scale = largest;
     shared.finish_full.arrive(place);
   }
 }
@@ -73,7 +80,6 @@ struct Walk {
   int opens = 1;
 
   __device__ __forceinline__ void fetch(Fragments& fragments) {
-    reader.aim(s.taps[tap]);
     if (opens) shared.patch_full.wait(ring);
     reader.read(fragments, patch_at(shared, s, ring.stage));
   }
@@ -83,6 +89,7 @@ struct Walk {
     opens = s.taps[tap].closes;
     if (opens) shared.patch_free.arrive(ring.take());
     if (++tap == phase.end_tap) tap = phase.first_tap;
+    reader.aim(s.taps[tap]);
   }
 };
 
@@ -104,70 +111,64 @@ struct Turns {
   __device__ __forceinline__ void pass() const { ptx::named_arrive(2 + (own == kConsumerWarps / 4 - 1 ? 0 : own + 1), 2 * kWarpgroup); }
 };
 
-// float32: each step's three products start from zero, and are scaled as they join the sums.
-__device__ __forceinline__ void add_split_steps(Sums& sums, Walk walk, int steps,
-                                                Cursor<kWeightStages>& ring, Turns turns) {
-  for (; steps > 0; --steps) {
-    Fragments a;
-    if (PP == 3) turns.take();
-    walk.fetch(a);
-    if (kPatches == Patches::kCopied) walk.advance();
+// When a step's fragments are fetched: as early in the step before as the registers allow.
+enum class Fetch { kDuringProducts, kBeforeSums, kLast };
+constexpr Fetch kFetch = !kSplit                          ? Fetch::kDuringProducts
+                         : kPatches == Patches::kCopied ? Fetch::kLast
+                         : kColumns <= 64               ? Fetch::kDuringProducts
+                                                        : Fetch::kBeforeSums;
+
+// A step is one tap and chunk. In float32 its three products start from zero, and are scaled as
+// they join the sums.
+__device__ __forceinline__ void add_steps(Sums& sums, Walk walk, Cursor<kWeightStages>& ring, Turns turns) {
+  Shared& shared = walk.shared;
+  int steps = walk.s.chunks * (walk.phase.end_tap - walk.phase.first_tap);
+
+  // Multiplies one step's fragments, and fetches those of the next if there is one.
+  const auto step = [&](Fragments& current, Fragments& next) {
+    if (kFetch == Fetch::kLast) walk.advance();
     const auto place = ring.take();
-    const Weights& weights = walk.shared.weights[place.stage];
-    walk.shared.weights_full.wait(place);
+    const Weights& weights = shared.weights[place.stage];
+    shared.weights_full.wait(place);
+    const float scales[2] = {current.scales[0], current.scales[1]};
+    --steps;
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
-      float d[kSpan / 2];
-#pragma unroll
-      for (auto& piece : a.pieces)
-#pragma unroll
-        for (auto& step : piece) ptx::pin_registers(step);
-      if (PP == 3 && span == 0) turns.pass();
-      if ((PP == 1 || PP == 2) && span == 0) turns.take();
+      const bool last = span == kSpans - 1;
+      float own[kSpan / 2];
+      float (&d)[kSpan / 2] = kSplit ? own : sums.values[span];
+      current.pin();
+      if constexpr (!kSplit) ptx::pin_registers(d);
+      if (PP && span == 0) turns.take();
       ptx::wgmma_fence();
-      multiply(d, a.pieces[kPieces - 1], weights, span * kSpan, false);
-      multiply(d, a.pieces[0], weights, kColumns + span * kSpan, true);
-      multiply(d, a.pieces[0], weights, span * kSpan, true);
+      if constexpr (kSplit) {
+        multiply(d, current.pieces[kPieces - 1], weights, span * kSpan, false);
+        multiply(d, current.pieces[0], weights, kColumns + span * kSpan, true);
+      }
+      multiply(d, current.pieces[0], weights, span * kSpan, true);
       ptx::wgmma_commit();
-      if (kPatches != Patches::kCopied && span == 0) walk.advance();
-      if ((PP == 1 && span == 0) || (PP == 2 && span == kSpans - 1)) turns.pass();
+      if (PP && last) turns.pass();
+      if (span == 0 && kFetch != Fetch::kLast) walk.advance();
+      if (last && kFetch == Fetch::kDuringProducts && steps > 0) walk.fetch(next);
       ptx::wgmma_wait<0>();
       ptx::pin_registers(d);
-      if (span == kSpans - 1) walk.shared.weights_free.arrive(place);
-#pragma unroll
-      for (int i = 0; i < kSpan / 2; ++i)
-        sums.values[span][i] = fmaf(d[i], a.scales[i / 2 % 2], sums.values[span][i]);
-      ptx::pin_registers(sums.values[span]);
+      if (last) shared.weights_free.arrive(place);
+      if (last && kFetch == Fetch::kBeforeSums && steps > 0) walk.fetch(next);
+      if constexpr (kSplit) sums.add(span, d, scales);
     }
-#pragma unroll
-    for (int h = 0; h < 2; ++h) sums.largest_scale[h] = fmaxf(sums.largest_scale[h], a.scales[h]);
-  }
-}
-
-// 16-bit types: one product a step, during which the next step's fragments are fetched.
-__device__ __forceinline__ void add_plain_steps(Sums& sums, Walk walk, int steps,
-                                                Cursor<kWeightStages>& ring) {
-  const auto step = [&](Fragments& current, Fragments& next) {
-    const auto place = ring.take();
-    walk.shared.weights_full.wait(place);
-#pragma unroll
-    for (auto& registers : current.pieces[0]) ptx::pin_registers(registers);
-    ptx::pin_registers(sums.values[0]);
-    ptx::wgmma_fence();
-    multiply(sums.values[0], current.pieces[0], walk.shared.weights[place.stage], 0, true);
-    ptx::wgmma_commit();
-    walk.advance();
-    if (--steps > 0) walk.fetch(next);
-    ptx::wgmma_wait<0>();
-    ptx::pin_registers(sums.values[0]);
-    walk.shared.weights_free.arrive(place);
+    if (kFetch == Fetch::kLast && steps > 0) walk.fetch(next);
     return steps > 0;
   };
 
   if (steps == 0) return;
-  Fragments even, odd;
+  Fragments even{}, odd{};
+  walk.reader.aim(walk.s.taps[walk.tap]);
   walk.fetch(even);
-  while (step(even, odd) && step(odd, even)) continue;
+  if constexpr (kFetch == Fetch::kDuringProducts) {
+    while (step(even, odd) && step(odd, even)) continue;
+  } else {
+    while (step(even, even)) continue;
+  }
 }
 
 __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, const Schedule& s,
@@ -182,13 +183,8 @@ __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, c
     const Item item = find_item(s, index);
     const Phase& phase = s.phases[item.phase];
     const Walk walk{shared, s, patch_ring, phase, PatchReader(s, item, warp)};
-    const int steps = s.chunks * (phase.end_tap - phase.first_tap);
     Sums sums;
-    if constexpr (kSplit) {
-      add_split_steps(sums, walk, steps, weight_ring, turns);
-    } else {
-      add_plain_steps(sums, walk, steps, weight_ring);
-    }
+    add_steps(sums, walk, weight_ring, turns);
     const auto finish = finish_ring.take();
     shared.finish_full.wait(finish);
     failed |= store_tile(sums, shared.finish[finish.stage], target, s, item, warp);

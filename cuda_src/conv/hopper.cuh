@@ -5,10 +5,12 @@
 #pragma once
 
 #include "common/pipeline.cuh"
+#include "common/reduce.cuh"
 #include "common/split.cuh"
 #include "common/tile.cuh"
 #include "common/vector.cuh"
 #include "conv/geometry.cuh"
+#include "ptx/compare.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -123,26 +125,22 @@ struct Window {
 // Judges one row of float32 results, which four adjacent lanes hold.
 //
 // The split is exact to 2^-25 of a scaled operand, whose largest value is about 2^14. That floor is
-// below float32's own rounding in sums that reach 2^19, in units of the two scales; ordinary data
-// gives 2^27 or more. A row with no such sum had its large values meet only tiny ones.
+// below float32's own rounding of a result that reaches 2^17, in units of the row's scale and the
+// largest of its columns'; ordinary data gives 2^27 or more. A row with no such result had its
+// large values meet only tiny ones.
 struct RowCheck {
-  bool judged = false, clear = false, broken = false;
+  float largest = 0.0f;
 
-  // `first` and `second` are the largest `down` that the sum's two operands had.
-  __device__ __forceinline__ void add(float sum, float first, float second) {
-    // An operand under the least scale is zero, or is held exactly.
-    constexpr float kLeastScale = 0x1p-126f, kClearance = 0x1p19f;
-    const bool counts = (first > kLeastScale) & (second > kLeastScale);
-    judged |= counts;
-    clear |= counts & (fabsf(sum) > kClearance * first * second);
-    broken |= !(fabsf(sum) < INFINITY);
+  __device__ __forceinline__ void add(float result) {
+    largest = ptx::max_or_nan(largest, fabsf(result));
   }
 
-  __device__ __forceinline__ bool failed() const {
-    int bits = judged | clear << 1;
-    bits |= __shfl_xor_sync(kAllLanes, bits, 1);
-    bits |= __shfl_xor_sync(kAllLanes, bits, 2);
-    return broken || bits == 1;
+  // Each scale is the largest `down` of that operand. All four lanes give the same.
+  __device__ __forceinline__ bool failed(float row_scale, float column_scale) const {
+    // An operand under the least scale is zero, or is held exactly.
+    constexpr float kLeastScale = 0x1p-126f, kClearance = 0x1p17f;
+    const bool clear = lanes_max<4>(largest) > kClearance * row_scale * column_scale;
+    return !(largest < INFINITY) || (!clear && fminf(row_scale, column_scale) > kLeastScale);
   }
 };
 

@@ -81,15 +81,19 @@ __device__ __forceinline__ Item find_item(const Schedule& s, int index) {
   return {index * kTilePixels, column_tile * kColumns, peel(turned, s.phase_count)};
 }
 
-struct Finish {
-  float scale, bias;
+// What a tile's sums need to become results.
+struct alignas(16) Finish {
+  struct {
+    float scale, bias;
+  } columns[kColumns];
+  float largest_scale;
 };
 
 using Weights = Tile<kPieces * kColumns, kPanelBytes>;
 
 struct Shared {
   Weights weights[kWeightStages];
-  Finish finish[kFinishStages][kColumns];
+  Finish finish[kFinishStages];
   Signal<kWeightStages> weights_full, weights_free;
   Signal<kPatchStages> patch_full, patch_free;
   Signal<kFinishStages> finish_full, finish_free;
@@ -122,4 +126,10 @@ __device__ __forceinline__ int tile_pixel(const Schedule& s, int warp, int h, in
 struct Fragments {
   uint32_t pieces[kPieces][kChunkSteps][4];
   float scales[2];  // Of this thread's two rows, in float32.
+
+  __device__ __forceinline__ void pin() {
+#pragma unroll
+    for (int i = 0; i < kPieces * kChunkSteps; ++i)
+      ptx::pin_registers(pieces[i / kChunkSteps][i % kChunkSteps]);
+  }
 };

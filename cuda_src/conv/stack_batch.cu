@@ -24,11 +24,17 @@ struct Tensor {
 
 using Turn = Tile<kWarp, kPanelBytes>;
 
+// Only zero becomes zero, so that weights_stacked.cu can trust a sum of zero.
+__device__ __forceinline__ float scaled(float x, float up) {
+  constexpr float kLeastHalf = 0x1p-24f;
+  return x != 0.0f && fabsf(x * up) < kLeastHalf ? copysignf(kLeastHalf, x) : x * up;
+}
+
 // One pixel of each image in a stack.
 struct Column {
   Word values[kChunk];
 
-  __device__ __forceinline__ Column(const Tensor& t, int plane, int stack, int pixel, int batch) {
+  __device__ __forceinline__ void read(const Tensor& t, int plane, int stack, int pixel, int batch) {
     const int image_size = t.planes * t.plane_size;
     const int left = pixel < t.pixels ? batch - stack * kChunk : 0, x = peel(pixel, t.width);
     const Word* from = t.images + int64_t(stack) * kChunk * image_size +
@@ -62,7 +68,7 @@ struct Column {
       for (int i = 0; i < 4; ++i) {
         const Word first = values[8 * cell + 2 * i], second = values[8 * cell + 2 * i + 1];
         if constexpr (kSplit) {
-          split(first * up, second * up, x[0].words[i], x[kPieces - 1].words[i]);
+          split(scaled(first, up), scaled(second, up), x[0].words[i], x[kPieces - 1].words[i]);
         } else {
           x[0].words[i] = __byte_perm(first, second, 0x5410);
         }
@@ -85,21 +91,22 @@ extern "C" __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   const int plane = blockIdx.x - (is_dy ? 0 : dy.planes);
   const int lane = threadIdx.x % kWarp, warp = warp_index(), warps = blockDim.x / kWarp;
   const int stack_units = ceil_div(t.pixels, kWarp), units = ceil_div(batch, kChunk) * stack_units;
+  Column column;
   const auto read = [&](int unit) {
-    return Column(t, plane, unit / stack_units, unit % stack_units * kWarp + lane, batch);
+    column.read(t, plane, unit / stack_units, unit % stack_units * kWarp + lane, batch);
   };
   ptx::release_next_grid();
   ptx::overlap_prior_grid();
 
-  // The first pass ends on a warp's first unit, with which the second begins.
-  float largest = 0.0f;
-  if constexpr (kSplit)
-    for (int unit = warp + warps; unit < units; unit += warps)
-      largest = fmaxf(largest, read(unit).largest());
-  Column column = read(warp);
   SplitScale scale{};
   if constexpr (kSplit) {
-    largest = lanes_max(fmaxf(largest, column.largest()));
+    // This pass goes backwards, to end on the unit with which the next begins.
+    float largest = 0.0f;
+    for (int lap = ceil_div(units - warp, warps) - 1; lap >= 0; --lap) {
+      read(warp + lap * warps);
+      largest = fmaxf(largest, column.largest());
+    }
+    largest = lanes_max(largest);
     if (lane == 0) maxima[warp] = largest;
     __syncthreads();
     for (int other = 0; other < warps; ++other) largest = fmaxf(largest, maxima[other]);
@@ -110,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   auto& turns = reinterpret_cast<Turn(*)[kPieces]>(ptx::dynamic_shared())[warp];
   double sum = 0.0;
   for (int unit = warp; unit < units; unit += warps) {
-    if (unit != warp) column = read(unit);
+    if (!kSplit || unit != warp) read(unit);
     if (is_dy) sum += lanes_sum(column.sum());
     const int stack = unit / stack_units, first = unit % stack_units * kWarp;
     column.store(turns, scale.up);

@@ -17,7 +17,7 @@
 #include "conv/rows.cuh"
 
 constexpr int kConsumers = 2 * kWarpgroup, kConsumerWarps = kConsumers / kWarp;
-constexpr int kConsumerRegisters = 160, kLoaderRegisters = 96;
+constexpr int kConsumerRegisters = 152, kLoaderRegisters = 104;
 constexpr int kFilters = FILTERS, kTerms = kRows - kFilters;
 constexpr int kStages = kSplit ? 2 : 5;  // What shared memory leaves to L1 holds loads in flight.
 constexpr int kLoaderWarps = (kThreads - kConsumers) / kWarp;
@@ -156,10 +156,14 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
       shared.free.arrive(place);
     }
 
+    float column_scale = 0.0f;
     if constexpr (kSplit) {
       ptx::named_sync(kConsumerBarrier, kConsumers);
       shared.largest_scales[threadIdx.x] = largest_scale;
       ptx::named_sync(kConsumerBarrier, kConsumers);
+      for (int column = lane; column < kSpan; column += kWarp)
+        column_scale = fmaxf(column_scale, shared.largest_scales[left + column]);
+      column_scale = lanes_max(column_scale);
     }
     const auto line = [&](int row) {
       return partials.sums +
@@ -178,13 +182,10 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
         if (8 * j + 1 < terms) Vector<float, 2>::of(pair).store(to + 8 * j);
         if (8 * j + 1 == terms) to[8 * j] = pair[0];
 #pragma unroll
-        for (int e = 0; e < 2; ++e) {
-          const bool real = 8 * j + e < terms;
-          const float column_scale = shared.largest_scales[own_column + 8 * j + e];
-          check.add(real ? pair[e] : 0.0f, shared.largest_scales[row], real ? column_scale : 0.0f);
-        }
+        for (int e = 0; e < 2; ++e) check.add(8 * j + e < terms ? pair[e] : 0.0f);
       }
-      if constexpr (kSplit) failed |= check.failed();
+      if constexpr (kSplit)
+        failed |= check.failed(shared.largest_scales[row], column_scale) && item.first_filter + row < filters;
     }
     bias = lanes_sum<kBiasLanes>(bias);
     const int bias_row = threadIdx.x / kBiasLanes;

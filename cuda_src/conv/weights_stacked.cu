@@ -115,7 +115,7 @@ __device__ __forceinline__ bool store_tile(const float (&sums)[kTerms / 2], Out*
   const int own = 2 * (threadIdx.x % 4), first_term = item.first_channel * s.taps.value + own;
   const int terms = min(g.channels - item.first_channel, s.tile_channels) * s.taps.value - own;
   const int filter = item.first_filter + threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4;
-  float rows[2], columns[kTerms / 4];
+  float rows[2], columns[kTerms / 4], column_scale = 0.0f;
   if constexpr (kSplit) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) rows[h] = filter + 8 * h < g.filters ? scales[filter + 8 * h] : 0.0f;
@@ -123,7 +123,9 @@ __device__ __forceinline__ bool store_tile(const float (&sums)[kTerms / 2], Out*
     for (int c = 0; c < kTerms / 4; ++c) {
       const int term = c / 2 * 8 + c % 2;
       columns[c] = term < terms ? scales[g.filters + (first_term + term) / s.taps] : 0.0f;
+      column_scale = fmaxf(column_scale, columns[c]);
     }
+    column_scale = lanes_max<4>(column_scale);
   }
   bool failed = false;
 #pragma unroll
@@ -131,19 +133,22 @@ __device__ __forceinline__ bool store_tile(const float (&sums)[kTerms / 2], Out*
     const int left = filter + 8 * h < g.filters ? terms : 0;
     Out* to = out + int64_t(filter + 8 * h) * pitch + first_term;
     RowCheck check;
+    bool met = false;  // Whether nonzero values did, in this part. No split value is rounded to zero.
 #pragma unroll
     for (int j = 0; j < kTerms / 8; ++j) {
       float pair[2] = {sums[4 * j + 2 * h], sums[4 * j + 2 * h + 1]};
       if constexpr (kSplit) {
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
-          pair[e] = 8 * j + e < left ? pair[e] * rows[h] * columns[2 * j + e] : 0.0f;
-          check.add(pair[e], rows[h], columns[2 * j + e]);
+          if (8 * j + e >= left) pair[e] = 0.0f;
+          met |= pair[e] != 0.0f;
+          pair[e] = pair[e] * rows[h] * columns[2 * j + e];
+          check.add(pair[e]);
         }
       }
       if (8 * j < left) Vector<Out, 2>::of(pair).store(to + 8 * j);
     }
-    if constexpr (kSplit) failed |= check.failed();
+    if constexpr (kSplit) failed |= check.failed(lanes_max<4>(met ? rows[h] : 0.0f), column_scale);
   }
   return failed;
 }

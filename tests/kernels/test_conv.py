@@ -216,6 +216,24 @@ def test_large_values_that_meet_only_tiny_ones_fall_back(gpu, op, output, large,
     assert "portable" in check(gpu, example).ran
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("op", "output", "spike", "zeros"),
+    [
+        ("conv-fwd", "y", ("w", np.s_[1, 0]), ("x", np.s_[:, 0])),
+        ("conv-bwd", "dx", ("w", np.s_[0, 1]), ("dy", np.s_[:, 0])),
+        ("conv-bwd", "dw", ("x", np.s_[0, 1, 0, 0]), ("dy", np.s_[0, :, 0, 0])),
+        ("conv-bwd", "dw", ("dy", np.s_[0, 1, 0, 0]), ("x", np.s_[0, :, 0, 0])),
+    ],
+)
+@pytest.mark.parametrize("size", [1e9, 1e20])
+def test_one_large_value_that_meets_only_zeros_falls_back(gpu, op, output, spike, zeros, size):
+    example = case(op, "48,2,2,8,8,1", wanted={output})
+    example.inputs[spike[0]][spike[1]] = size
+    example.inputs[zeros[0]][zeros[1]] = 0
+    assert all("portable" in x.ran for x in check_every_plan(gpu, example, "hopper").values())
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("op", OPS)
 def test_same_bits(gpu, op, family):

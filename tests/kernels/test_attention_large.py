@@ -71,6 +71,7 @@ def test_huge_batches(torch, family, dtype, shape):
 @pytest.mark.parametrize("depth", [32, 64, 128])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_many_items_for_each_block(torch, family, dtype, depth, causal):
+    """There are enough heads that the relay is chosen wherever it applies."""
     inputs = torch.randn(4, 96, 1000, depth, device="cuda").to(getattr(torch, dtype))
     results = both_passes(*inputs, family, causal=causal)
     check(torch, results, inputs, causal=causal)

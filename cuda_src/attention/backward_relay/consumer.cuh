@@ -169,7 +169,7 @@ class Consumer {
       return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int key = first_key + thread_row(r), query = first_query + thread_column();
+      const int key = int(opaque(first_key)) + thread_row(r), query = first_query + thread_column();
       const int from = key < shape_.keys ? key + shape_.lowest - query : kStep;
       const int to = key + shape_.highest - query;
       hide_outside<kEarly>(s, r, from, to);

@@ -25,9 +25,8 @@ struct Shape {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    attention_backward_prepare(const Shape shape, const Element* __restrict__ o,
-                               const Element* __restrict__ d_o, const float* __restrict__ lse,
-                               Element* dq, Terms* terms, int* counters) {
+    attention_backward_prepare(const Shape shape, const Element* o, const Element* d_o,
+                               const float* lse, Element* dq, Terms* terms, int* counters) {
   // Backward, so that the rows of dO which are needed first are those still in L2.
   const int slab = gridDim.x - 1 - blockIdx.x;
   const int top = slab % shape.slabs * kWgmmaRows;

@@ -81,7 +81,9 @@ class OwnQueries {
   }
 
   // The kernel by key meets the same P and dP. With the scales of its splits folded into the terms,
-  // it has neither to search for them nor to apply them.
+  // it has neither to search for them nor to apply them. All keys share these scales, so a key
+  // whose weights all lie below the split's range gets gradients that are accurate only beside the
+  // others'.
   __device__ __forceinline__ QueryNote fold_scales(const Bounds (&of_warps)[kWarpgroup / kWarp],
                                                    SlabNote own) {
     Bounds bounds = {};

@@ -57,7 +57,7 @@ def rescale(source: str, right: str, wrong: str) -> Fault:
     return Fault("rescale", source, right, wrong)
 
 
-_RELAY = "attention/backward_relay"
+_TWO_PASS, _RELAY = "attention/backward_two_pass", "attention/backward_relay"
 FAMILIES = (
     Family(
         "attention forward, portable",
@@ -92,9 +92,9 @@ FAMILIES = (
         "attention backward, Hopper",
         ("test_attention_backward.py",),
         (
-            index("attention/backward_hopper.cu", "own.head, index)", "own.head, 0)"),
-            tail("attention/backward_consumer.cuh", "last < shape_.streamed_rows &&", ""),
-            rescale("attention/backward_consumer.cuh", "note_of(notes, step)", "note_of(notes, 0)"),
+            index(f"{_TWO_PASS}/gradients.cu", "own.head, index)", "own.head, 0)"),
+            tail(f"{_TWO_PASS}/consumer.cuh", "last < shape_.streamed_rows &&", ""),
+            rescale(f"{_TWO_PASS}/consumer.cuh", "note_of(notes, step)", "note_of(notes, 0)"),
             index(f"{_RELAY}/consumer.cuh", "item.index * kItemKeys +", ""),
             tail(f"{_RELAY}/consumer.cuh", "last_key < shape_.keys &&", ""),
             rescale(f"{_RELAY}/consumer.cuh", "rounded(dq, shape_.scale)", "rounded(dq)"),
@@ -116,7 +116,7 @@ FAMILIES = (
         (
             index("conv/schedule.cuh", "column_tile * kColumns", "0"),
             tail("conv/store_tile.cuh", "index < s.raster.pixels &&", ""),
-            rescale("conv/apply_hopper.cu", "scales[i / 2 % 2]", "scales[0]"),
+            rescale("conv/apply_hopper.cu", "current.scales[1]", "current.scales[0]"),
             index("conv/weights_hopper.cu", "filter_tile * kFilters", "term_tile * kFilters"),
             tail("conv/weights_hopper.cu", "item.first_filter + row < filters", "true"),
             rescale("conv/weights_hopper.cu", "columns[i % 2]", "columns[0]"),
@@ -192,12 +192,13 @@ def run_tests(tree: Path, family: Family, *options: str) -> subprocess.Completed
 def trial(tree: Path, family: Family, fault: Fault) -> tuple[bool, str]:
     """Whether some test fails with the fault and passes without it, and what happened."""
     path = tree / "cuda_src" / fault.source
-    text = path.read_text()
     try:
+        text = path.read_text()
         path.write_text(fault.planted_in(text))
-        faulty = run_tests(tree, family, "--cache-clear")
-    except LookupError as error:
+    except (FileNotFoundError, LookupError) as error:
         return False, f"NOT PLANTED: {error}"
+    try:
+        faulty = run_tests(tree, family, "--cache-clear")
     except subprocess.TimeoutExpired:
         return False, f"NO VERDICT in {PATIENCE} s"
     finally:

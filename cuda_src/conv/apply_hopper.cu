@@ -4,17 +4,20 @@
 //
 // The plan brings any stride, padding and dilation to this form (see kernels/conv_schedule.py): p
 // runs over one raster of pixels, and each tap is a constant shift along it. A block takes, in
-// turn, tiles of 128 pixels by COLUMNS targets of one output phase.
+// turn, tiles of 128 or 192 pixels by COLUMNS targets of one output phase.
 //
-// Seven warps read a patch: 64 channels of the tile's pixels and of the halo that a group of taps
-// needs. A lane takes all the channels of one pixel, so reads coalesce, the turn to channels-last
-// is free, and float32 gets a scale for each pixel and chunk with no pass over the tensor. One warp
-// brings weights by TMA. Two warpgroups pick each tap's rows out of the patch with ldmatrix,
-// padding being a row of zeros, so a value is converted once however many taps use it. With few
-// channels the loaders gather whole windows instead ("folded"), and there is one tap.
+// A patch is 64 channels of the tile's pixels and of the halo that a group of taps needs. The
+// loader warps fill a ring of patches, and one more brings weights by TMA. Each consumer warpgroup
+// takes 64 pixels of a tap from the patch into registers, and multiplies them by that tap's
+// weights. There are three kinds of patch:
 //
-// Needs one group, and under 2^31 pixels in the raster and elements in an image. 1x1 layers on
-// large images are bound by memory, and the rest by the tensor cores.
+//   copied        1x1 filters on aligned planes; the consumers split   copied_patch.cuh
+//   turned here   any shape; the loaders split and turn to rows        turned_patch.cuh
+//   turned ahead  sources that many tiles read; turn_source.cu does    turned_patch.cuh
+//
+// Needs one group, and under 2^30 pixels in the raster and elements in an image. 1x1 layers on
+// large images are bound by memory. The rest are bound by the tensor cores and by instruction
+// issue, which wgmma slows: each instruction of a step adds to its time.
 //
 // Macros: ELEMENT; PATCHES (see schedule.cuh); COLUMNS; WEIGHT_STAGES; PATCH_STAGES.
 #if PATCHES == 0

@@ -3,7 +3,6 @@
 
 #include "conv/source.cuh"
 
-// Where patches come from: see copied_patch.cuh for the first, and turned_patch.cuh for the others.
 enum class Patches { kCopied, kTurnedHere, kTurnedAhead };
 constexpr Patches kPatches = Patches(PATCHES);
 

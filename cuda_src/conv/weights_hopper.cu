@@ -10,8 +10,9 @@
 // neighbours, so L1 serves most of them. Two warpgroups multiply, and those of a filter's first
 // tile also add up dy's rows for dbias.
 //
-// Needs one group, a filter of at most 15x15, and under 2^31 output pixels and elements in an
-// image. Bound by memory on large images, and otherwise by the path through L1 and shared memory.
+// Needs one group, a filter of at most 15x15, and under 2^30 output pixels and elements in an
+// image. Bound by memory on large images, and otherwise by the path through L1 and shared memory,
+// which weights_stacked.cu avoids where values are used often enough to be worth copying first.
 //
 // Macros: ELEMENT; FILTERS, 64 or 128.
 #include "conv/rows.cuh"

@@ -153,7 +153,7 @@ __device__ __forceinline__ bool store_tile(const float (&sums)[kTerms / 2], Out*
   return failed;
 }
 
-// The sums go to `dw` if it is given, and otherwise to the partials.
+// With one part, 16-bit sums go straight to `dw`, and float32 partials are dW itself.
 extern "C" __global__ void __launch_bounds__((kConsumerWarps + 1) * kWarp, 1)
     conv_weights_stacked(const __grid_constant__ ptx::TensorMap dy,
                          const __grid_constant__ ptx::TensorMap x, const float* scales, T* dw,

@@ -68,7 +68,14 @@ def add(steps: conv_hopper.Steps, work: Work, tile: Tile) -> None:
         WEIGHT_STAGES=tile.weight_stages,
         PATCH_STAGES=tile.patch_stages,
     )
-    tensors = weight_map, source, scales, bias, target, fallback.flags if fallback else Pointer(None)
+    tensors = (
+        weight_map,
+        source,
+        scales,
+        bias,
+        target,
+        fallback.flags if fallback else Pointer(None),
+    )
     arguments = *tensors, conv_portable.geometry(conv), description
     shared_bytes = tile.shared_bytes(slots) + work.folded * MOST_FOLDED_TERMS * _TERM_BYTES
     steps.overlap(Launch(kernel, (blocks,), THREADS, arguments, shared_bytes))

@@ -54,7 +54,9 @@ def _dw_ways(problem: ConvolutionBackward) -> list[_Way]:
     if not conv_weights_stacked.suits(problem.forward):
         return [gathered]
     stacked: _Way = "dw stacked", partial(conv_weights_stacked.add, problem=problem)
-    return [stacked, gathered] if conv_weights_stacked.pays(problem.forward) else [gathered, stacked]
+    return (
+        [stacked, gathered] if conv_weights_stacked.pays(problem.forward) else [gathered, stacked]
+    )
 
 
 def _portable_dx(steps: Steps, problem: ConvolutionBackward) -> None:

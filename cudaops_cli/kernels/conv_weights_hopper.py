@@ -27,6 +27,13 @@ def suits(problem: ConvolutionBackward) -> bool:
     )
 
 
+def runs(conv: Convolution) -> tuple[int, int]:
+    """How many adjacent pixels one read may take, in dy and in x."""
+    lengths = 8 // conv_hopper.pieces(conv), 4, 1
+    run = next(length for length in lengths if prod(conv.window.output) % length == 0)
+    return run, run if conv.window == _pointwise(conv.window) else 1
+
+
 def add(steps: conv_hopper.Steps, problem: ConvolutionBackward) -> None:
     """Queue the launches."""
     conv, window = problem.forward, problem.forward.window
@@ -39,15 +46,11 @@ def add(steps: conv_hopper.Steps, problem: ConvolutionBackward) -> None:
     pieces = conv_hopper.pieces(conv)
     fallback = steps.flags(blocks if pieces == 2 else 0)
 
-    one = (1, 1)
-    pointwise = Window(
-        image=window.output, size=one, stride=one, dilation=one, before=(0, 0), output=window.output
-    )
-    gradient = replace(conv, channels=conv.filters, window=pointwise)
-    run = next(run for run in (8 // pieces, 4, 1) if prod(window.output) % run == 0)
+    gradient = replace(conv, channels=conv.filters, window=_pointwise(window))
+    dy_run, x_run = runs(conv)
     arguments = (
-        (Pointer("dy"), conv_portable.geometry(gradient), *ints(run)),
-        (Pointer("x"), conv_portable.geometry(conv), *ints(run if window == pointwise else 1)),
+        (Pointer("dy"), conv_portable.geometry(gradient), *ints(dy_run)),
+        (Pointer("x"), conv_portable.geometry(conv), *ints(x_run)),
         partials.argument,
         fallback.flags if fallback else Pointer(None),
         (
@@ -69,6 +72,12 @@ def add(steps: conv_hopper.Steps, problem: ConvolutionBackward) -> None:
     if fallback:
         steps.closing.append(conv_portable.weights(conv, steps.traits, partials, fallback))
     steps.closing.append(conv_portable.join(conv, partials))
+
+
+def _pointwise(window: Window) -> Window:
+    """A 1x1 filter over the window's output."""
+    one, plane = (1, 1), window.output
+    return Window(image=plane, size=one, stride=one, dilation=one, before=(0, 0), output=plane)
 
 
 def _tile_filters(conv: Convolution) -> int:

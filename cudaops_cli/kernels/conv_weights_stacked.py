@@ -14,7 +14,7 @@ from cudaops_cli.gpu.plan import (
     ceil_div,
     round_up,
 )
-from cudaops_cli.kernels import conv_hopper, conv_portable
+from cudaops_cli.kernels import conv_hopper, conv_portable, conv_weights_hopper
 from cudaops_cli.kernels.conv_hopper import CHUNK, ROW_BYTES
 from cudaops_cli.kernels.conv_portable import Partials, ints
 from cudaops_cli.kernels.conv_schedule import Pair
@@ -83,6 +83,8 @@ def suits(conv: Convolution) -> bool:
 
 def pays(conv: Convolution) -> bool:
     """Whether the copies are used often enough to be worth making."""
+    if conv_hopper.pieces(conv) == 1 and min(conv_weights_hopper.runs(conv)) > 1:
+        return False  # The other kernel copies such planes as they lie.
     dy, x, _ = _operands(conv)
     products = prod(conv.window.output) * conv.filters * conv_portable.filter_size(conv)
     return products >= LEAST_REUSE * sum(each.planes * prod(each.kept) for each in (dy, x))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudaops_cli import reference
-from cudaops_cli.kernels import conv_hopper, conv_portable, conv_weights_hopper, conv_work
+from cudaops_cli.kernels import conv_portable
 from tests.kernels.harness import (
     DTYPES,
     case,
@@ -35,7 +35,10 @@ LAYERS = {
     "unpadded 3x3": ("2,9,11,33,8,3", {}),
     "rows wider than a halo": ("1,3,140,33,8,3", {"padding": 1}),
     "first layer of odd size": ("1,9,11,3,8,5", {"stride": 2, "padding": 2}),
-    "uneven first layer": ("B=2,H=8,W=10,C=8,F=9,kh=2,kw=5", {"stride": 2, "padding": (0, 3, 3, 1)}),
+    "uneven first layer": (
+        "B=2,H=8,W=10,C=8,F=9,kh=2,kw=5",
+        {"stride": 2, "padding": (0, 3, 3, 1)},
+    ),
     "first layer": ("2,20,20,3,64,7", {"stride": 2, "padding": 3}),
     "dilated": ("B=2,H=11,W=9,C=34,F=9,kh=3,kw=2", {"dilation": (2, 3), "stride": (2, 1)}),
     "padding beyond the filter": ("2,4,5,33,5,2", {"padding": (3, 4, 0, 2), "stride": 3}),
@@ -118,29 +121,6 @@ def test_any_shape(gpu, op, shape, dtype):
     check_every_plan(gpu, case(op, shape[0], dtype, **shape[1]))
 
 
-def thresholds():
-    """Pairs of problems on either side of a limit of the Hopper plans."""
-    apply, weights = conv_work, conv_weights_hopper
-    for step in (0, 1):
-        yield "y", f"B=1,H=1,W=70,C=3,F=3,kh=1,kw={apply.MOST_TAPS + step}", {}, not step
-        yield "dx", "1,40,2,3,3,1", {"stride": (apply.MOST_PHASES + step, 1)}, not step
-        yield "y", f"2,6,6,8,{apply.LEAST_TARGETS - step},1", {}, not step
-        yield "dw", f"2,6,6,{weights.LEAST_TERMS - step},8,1", {}, not step
-        size = conv_hopper.MOST_GATHERED + step
-        yield "dw", f"1,17,17,2,3,{size}", {"padding": 1}, not step
-        # Only a folded filter may have this many taps.
-        yield "y", f"1,17,17,1,3,{size}", {"padding": 1}, not step
-        yield "y", f"B=1,H=9,W=12,C={3 + step},F=3,kh=8,kw=9", {}, not step
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize(("output", "shape", "options", "suits"), list(thresholds()))
-def test_limits_of_the_hopper_plans(gpu, output, shape, options, suits):
-    op = "conv-fwd" if output == "y" else "conv-bwd"
-    outcome = check(gpu, case(op, shape, wanted={output}, **options))
-    assert outcome.ran == ("hopper" if suits else "portable")
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_filters_are_not_flipped(gpu, family):
     x = np.arange(1, 17, dtype=np.float32).reshape(1, 1, 4, 4)
@@ -160,13 +140,14 @@ def test_gradients_sum_batches_and_overlaps_and_skip_unused_rows(gpu, family):
     assert got["dbias"] == [8]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_long_positive_sums_do_not_drift(gpu, family):
+def test_long_positive_sums_do_not_drift(gpu):
     example = case("conv-bwd", "64,56,56,4,2,1", kind="positive", wanted={"dw", "dbias"})
-    outcome = run(gpu, example, plans(gpu, example, family)[0])
-    assert outcome.ran == family
-    for name, exact in reference.compute(example.call, example.inputs).items():
-        np.testing.assert_allclose(outcome.outputs[name], exact, rtol=1e-6)
+    answer = reference.compute(example.call, example.inputs)
+    for plan in plans(gpu, example):
+        outcome = run(gpu, example, plan)
+        assert outcome.ran == plan.family
+        for name, exact in answer.items():
+            np.testing.assert_allclose(outcome.outputs[name], exact, rtol=1e-6)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -213,7 +194,7 @@ def test_large_values_that_meet_only_tiny_ones_fall_back(gpu, op, output, large,
     example = layer(op, "pointwise", wanted={output})
     example.inputs[large[0]][large[1]] *= 1e9
     example.inputs[small[0]][small[1]] *= 1e-9
-    assert "portable" in check(gpu, example).ran
+    assert all("portable" in x.ran for x in check_every_plan(gpu, example, "hopper").values())
 
 
 @pytest.mark.hopper

@@ -105,25 +105,36 @@ __device__ __forceinline__ void multiply(float (&d)[kSpan / 2], const uint32_t (
                                      accumulate || k > 0);
 }
 
-#ifndef PP
-#define PP 0
-#endif
+// Where the consumers split, they issue their products in rotation, which keeps them out of step:
+// one splits or stores while another multiplies. Elsewhere that gains nothing.
 struct Turns {
+  static constexpr bool kTaken = kSpans > 1 && kPatches == Patches::kCopied;
+  static constexpr int kGroups = kConsumerWarps * kWarp / kWarpgroup;
+  static constexpr int kFirstBarrier = kConsumerBarrier + 1;
+
   int own;
-  __device__ __forceinline__ void take() const { ptx::named_sync(2 + own, 2 * kWarpgroup); }
-  __device__ __forceinline__ void pass() const { ptx::named_arrive(2 + (own == kConsumerWarps / 4 - 1 ? 0 : own + 1), 2 * kWarpgroup); }
+
+  __device__ __forceinline__ void take() const {
+    if (kTaken) ptx::named_sync(kFirstBarrier + own, 2 * kWarpgroup);
+  }
+
+  __device__ __forceinline__ void pass() const {
+    const int next = own == kGroups - 1 ? 0 : own + 1;
+    if (kTaken) ptx::named_arrive(kFirstBarrier + next, 2 * kWarpgroup);
+  }
 };
 
 // When a step's fragments are fetched: as early in the step before as the registers allow.
 enum class Fetch { kDuringProducts, kBeforeSums, kLast };
-constexpr Fetch kFetch = !kSplit                          ? Fetch::kDuringProducts
+constexpr Fetch kFetch = !kSplit                        ? Fetch::kDuringProducts
                          : kPatches == Patches::kCopied ? Fetch::kLast
                          : kColumns <= 64               ? Fetch::kDuringProducts
                                                         : Fetch::kBeforeSums;
 
 // A step is one tap and chunk. In float32 its three products start from zero, and are scaled as
 // they join the sums.
-__device__ __forceinline__ void add_steps(Sums& sums, Walk walk, Cursor<kWeightStages>& ring, Turns turns) {
+__device__ __forceinline__ void add_steps(Sums& sums, Walk walk, Cursor<kWeightStages>& ring,
+                                          Turns turns) {
   Shared& shared = walk.shared;
   int steps = walk.s.chunks * (walk.phase.end_tap - walk.phase.first_tap);
 
@@ -142,7 +153,7 @@ __device__ __forceinline__ void add_steps(Sums& sums, Walk walk, Cursor<kWeightS
       float (&d)[kSpan / 2] = kSplit ? own : sums.values[span];
       current.pin();
       if constexpr (!kSplit) ptx::pin_registers(d);
-      if (PP && span == 0) turns.take();
+      if (span == 0) turns.take();
       ptx::wgmma_fence();
       if constexpr (kSplit) {
         multiply(d, current.pieces[kPieces - 1], weights, span * kSpan, false);
@@ -150,7 +161,7 @@ __device__ __forceinline__ void add_steps(Sums& sums, Walk walk, Cursor<kWeightS
       }
       multiply(d, current.pieces[0], weights, span * kSpan, true);
       ptx::wgmma_commit();
-      if (PP && last) turns.pass();
+      if (last) turns.pass();
       if (span == 0 && kFetch != Fetch::kLast) walk.advance();
       if (last && kFetch == Fetch::kDuringProducts && steps > 0) walk.fetch(next);
       ptx::wgmma_wait<0>();
@@ -181,7 +192,7 @@ __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, c
   Cursor<kFinishStages> finish_ring;
   bool failed = false;
   const Turns turns{warp / 4};
-  if (PP && turns.own == kConsumerWarps / 4 - 1) turns.pass();
+  if (turns.own == Turns::kGroups - 1) turns.pass();
   for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
     const Item item = find_item(s, index);
     const Phase& phase = s.phases[item.phase];
@@ -193,7 +204,7 @@ __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, c
     failed |= store_tile(sums, shared.finish[finish.stage], target, s, item, warp);
     shared.finish_free.arrive(finish);
   }
-  if (PP && turns.own == 0) turns.take();
+  if (turns.own == 0) turns.take();
   if (flags) publish_flag(failed, shared.votes, flags);
 }
 

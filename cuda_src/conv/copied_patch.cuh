@@ -33,7 +33,8 @@ __device__ __forceinline__ void load_patches(Shared& shared, const Word* source,
   for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
     const Item item = find_item(s, index);
     if (s.phases[item.phase].end_tap == s.phases[item.phase].first_tap) continue;
-    const Word* from = find_source(source, s, s.groups[0], item.first_pixel + slot, 0) + first * plane;
+    const Word* from =
+        find_source(source, s, s.groups[0], item.first_pixel + slot, 0) + first * plane;
     for (int chunk = 0; chunk < s.chunks; ++chunk) {
       const auto place = ring.take();
       unsigned char* to = patch_at(shared, s, place.stage);

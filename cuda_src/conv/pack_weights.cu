@@ -11,7 +11,7 @@
 constexpr int kMostThreads = 1024, kMostWidth = 16;
 constexpr int kRun = kVectorItems<Piece>;  // Sources in one store.
 
-// Along one axis, packed tap t of phase p is the filter's tap first + p + t * step, if there is one.
+// Along one axis, packed tap t of phase p is the filter's tap first + p + t * step, if it exists.
 struct TapAxis {
   int count, first, step, size;
 };

@@ -1,4 +1,4 @@
-// How weights_hopper.cu fills a stage: 256 rows of 64 pixels, each row a term of x or a plane of dy.
+// How weights_hopper.cu fills a stage: 256 rows of 64 pixels, each a term of x or a plane of dy.
 //
 // A warp reads its rows of one tensor while it writes those of the other, which hides the reads'
 // latency. float32 gets a scale for each row and stage. Its pixels p and p + 32 are stored side by

@@ -5,7 +5,7 @@
 // lane to a pixel, and turns them in shared memory so that its stores coalesce too. float32 is
 // split with one scale for the plane, which takes a first pass that leaves the data in cache.
 //
-// Bound by memory.
+// Bound by memory. It starts while the launches for dX finish.
 //
 // Macros: ELEMENT.
 #include "common/reduce.cuh"
@@ -17,9 +17,9 @@ struct Tensor {
   const Word* images;
   Piece* stacked;
   int planes, plane_size;
-  Divisor width;            // Of the pixels that are kept,
-  int pixels;               // their count,
-  int row_step, step;       // and their distances in the source.
+  // The pixels that are kept: their width and count, and their distances in the source.
+  Divisor width;
+  int pixels, row_step, step;
 };
 
 using Turn = Tile<kWarp, kPanelBytes>;
@@ -34,7 +34,8 @@ __device__ __forceinline__ float scaled(float x, float up) {
 struct Column {
   Word values[kChunk];
 
-  __device__ __forceinline__ void read(const Tensor& t, int plane, int stack, int pixel, int batch) {
+  __device__ __forceinline__ void read(const Tensor& t, int plane, int stack, int pixel,
+                                       int batch) {
     const int image_size = t.planes * t.plane_size;
     const int left = pixel < t.pixels ? batch - stack * kChunk : 0, x = peel(pixel, t.width);
     const Word* from = t.images + int64_t(stack) * kChunk * image_size +
@@ -56,7 +57,8 @@ struct Column {
     float ways[8] = {};
 #pragma unroll
     for (int b = 0; b < kChunk; ++b) ways[b % 8] += (*this)[b];
-    return ((ways[0] + ways[1]) + (ways[2] + ways[3])) + ((ways[4] + ways[5]) + (ways[6] + ways[7]));
+    return ((ways[0] + ways[1]) + (ways[2] + ways[3])) +
+           ((ways[4] + ways[5]) + (ways[6] + ways[7]));
   }
 
   // Writes this lane's row of each piece.

@@ -15,9 +15,11 @@ struct Sums {
     return values[j / (kSpan / 8)][j % (kSpan / 8) * 4 + 2 * h + e];
   }
 
-  __device__ __forceinline__ void add(int span, const float (&d)[kSpan / 2], const float (&scales)[2]) {
+  __device__ __forceinline__ void add(int span, const float (&d)[kSpan / 2],
+                                      const float (&scales)[2]) {
 #pragma unroll
-    for (int i = 0; i < kSpan / 2; ++i) values[span][i] = fmaf(d[i], scales[i / 2 % 2], values[span][i]);
+    for (int i = 0; i < kSpan / 2; ++i)
+      values[span][i] = fmaf(d[i], scales[i / 2 % 2], values[span][i]);
     ptx::pin_registers(values[span]);
 #pragma unroll
     for (int h = 0; h < 2; ++h) largest_scale[h] = fmaxf(largest_scale[h], scales[h]);
@@ -39,7 +41,7 @@ __device__ __forceinline__ bool store_tile(Sums& sums, const Finish& finish, T* 
                                            const Schedule& s, Item item, int warp) {
   const Planes& planes = s.target;
   const int lane = threadIdx.x % kWarp, own = 2 * (lane % 4);
-  const int plane = planes.height * planes.width;
+  const int plane = planes.size();
   sums.finish(finish);
   T* to[2];
   int columns[2];  // How many lie at or after this thread's first.

@@ -18,7 +18,8 @@ __device__ __forceinline__ int row_offset(const Schedule& s, int slot) {
 }
 
 // Every thread calls this before the block's first barrier.
-__device__ __forceinline__ void prepare_patches(Shared& shared, const Schedule& s, const Geometry& geometry) {
+__device__ __forceinline__ void prepare_patches(Shared& shared, const Schedule& s,
+                                                const Geometry& geometry) {
   const int units = s.slots / (max(s.run, 1) * kWarp);
   if (threadIdx.x == 0) shared.patch_full.init(kPatches == Patches::kTurnedHere ? units : 1);
   const int stage = threadIdx.x / kWarp, cell = threadIdx.x % kWarp;

@@ -94,7 +94,8 @@ __device__ __forceinline__ float sum_row_share(Shared& shared, int stage) {
   for (int piece = kPieces - 1; piece >= 0; --piece)
 #pragma unroll
     for (int byte = 0; byte < kShareBytes; byte += sizeof(Vector<Piece>)) {
-      const auto v = Vector<Piece>::load(&shared.stages[stage].pieces[piece].at<Piece>(row, start + byte));
+      const auto v =
+          Vector<Piece>::load(&shared.stages[stage].pieces[piece].at<Piece>(row, start + byte));
       sum += ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
     }
   return kSplit ? sum * shared.scales[stage][row] : sum;
@@ -186,7 +187,8 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
         for (int e = 0; e < 2; ++e) check.add(8 * j + e < terms ? pair[e] : 0.0f);
       }
       if constexpr (kSplit)
-        failed |= check.failed(shared.largest_scales[row], column_scale) && item.first_filter + row < filters;
+        failed |= check.failed(shared.largest_scales[row], column_scale) &&
+                  item.first_filter + row < filters;
     }
     bias = lanes_sum<kBiasLanes>(bias);
     const int bias_row = threadIdx.x / kBiasLanes;

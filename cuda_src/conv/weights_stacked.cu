@@ -118,7 +118,8 @@ __device__ __forceinline__ bool store_tile(const float (&sums)[kTerms / 2], Out*
   float rows[2], columns[kTerms / 4], column_scale = 0.0f;
   if constexpr (kSplit) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) rows[h] = filter + 8 * h < g.filters ? scales[filter + 8 * h] : 0.0f;
+    for (int h = 0; h < 2; ++h)
+      rows[h] = filter + 8 * h < g.filters ? scales[filter + 8 * h] : 0.0f;
 #pragma unroll
     for (int c = 0; c < kTerms / 4; ++c) {
       const int term = c / 2 * 8 + c % 2;
@@ -133,7 +134,8 @@ __device__ __forceinline__ bool store_tile(const float (&sums)[kTerms / 2], Out*
     const int left = filter + 8 * h < g.filters ? terms : 0;
     Out* to = out + int64_t(filter + 8 * h) * pitch + first_term;
     RowCheck check;
-    bool met = false;  // Whether nonzero values did, in this part. No split value is rounded to zero.
+    bool met =
+        false;  // Whether nonzero values did, in this part. No split value is rounded to zero.
 #pragma unroll
     for (int j = 0; j < kTerms / 8; ++j) {
       float pair[2] = {sums[4 * j + 2 * h], sums[4 * j + 2 * h + 1]};

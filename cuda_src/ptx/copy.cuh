@@ -5,16 +5,17 @@
 
 namespace ptx {
 
-// Starts a copy of 4, 8 or 16 aligned bytes. Unless `real`, zeros land and `source` is not read.
+// Starts a copy of 8 or 16 aligned bytes. Unless `real`, zeros land and `source` is not read.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(void* target, const void* source, bool real) {
-  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
-#define COPY(LEVEL)                                                                       \
-  asm volatile("{\n.reg .pred ignore;\nsetp.eq.b32 ignore, %2, 0;\n"                      \
-               "cp.async." LEVEL ".shared.global [%0], [%1], %3, ignore;\n}"              \
-               :                                                                          \
-               : "r"(shared_address(target)), "l"(source), "r"(int(real)), "n"(kBytes)    \
-               : "memory")
+  static_assert(kBytes == 8 || kBytes == 16);
+#define COPY(LEVEL)                                                           \
+  asm volatile(                                                               \
+      "{\n.reg .pred ignore;\nsetp.eq.b32 ignore, %2, 0;\n"                   \
+      "cp.async." LEVEL ".shared.global [%0], [%1], %3, ignore;\n}"           \
+      :                                                                       \
+      : "r"(shared_address(target)), "l"(source), "r"(int(real)), "n"(kBytes) \
+      : "memory")
   if constexpr (kBytes == 16) {
     COPY("cg");  // Only this size can bypass L1.
   } else {

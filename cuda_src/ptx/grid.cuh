@@ -10,8 +10,8 @@ __device__ __forceinline__ void wait_for_prior_grid() {
 #endif
 }
 
-// Emits nothing. It says that the launch in front is known to touch nothing that this block goes on
-// to use, and that all before that one have ended. Some thread must still wait before the grid ends.
+// Emits nothing. It says that what this block goes on to use is untouched by the launches that may
+// still run. Some thread must wait all the same, so that the end of this grid implies theirs.
 __device__ __forceinline__ void overlap_prior_grid() {}
 
 // Lets a dependent launch begin, once every block has called this or ended.

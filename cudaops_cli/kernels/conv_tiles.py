@@ -13,7 +13,8 @@ from cudaops_cli.kernels.conv_work import Work
 MOST_HALO = 128
 _RESERVED_BYTES = 3 * 1024  # Shared memory beside the weights and patches.
 _SPARE_ROWS = 5  # In a turned patch, beside its pixels.
-LEAST_REUSE = 500  # Products for each element of the source, for a pass ahead to pay.
+# For a pass ahead to pay: the targets, and the products for each element of the source.
+LEAST_TARGETS, LEAST_REUSE = 129, 560
 
 
 class Patches(IntEnum):
@@ -93,10 +94,18 @@ def tiles(work: Work, traits: Traits) -> list[Tile]:
     found = [best(Patches.TURNED, *((128, 64) if wide else (64,)))]
     if work.folded:
         return found
+    if wide:
+        found.insert(0 if _pays_ahead(work, schedule) else 1, best(Patches.AHEAD, 128, 96))
     aligned = schedule.run(schedule.source) >= 8 // pieces
     if schedule.pointwise and aligned and (pieces == 2 or schedule.run(schedule.target) > 1):
         found.insert(0, best(Patches.COPIED, 128 if wide else 64))
-    if wide:
-        reuse = work.targets * work.taps / prod(schedule.source_phases)
-        found.insert(0 if reuse >= LEAST_REUSE else len(found), best(Patches.AHEAD, 128, 96))
     return found
+
+
+def _pays_ahead(work: Work, schedule: Schedule) -> bool:
+    """Whether turning the source once beats turning it in every tile."""
+    in_pairs = conv_hopper.pieces(work.conv) == 1 and schedule.run(schedule.source) > 1
+    if len(schedule.phases) > 1 or (in_pairs and schedule.pointwise):
+        return False  # Measured: the pass gains these nothing.
+    reuse = work.targets * work.taps / prod(schedule.source_phases)
+    return work.targets >= LEAST_TARGETS and reuse >= LEAST_REUSE

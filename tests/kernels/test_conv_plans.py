@@ -65,6 +65,8 @@ def preferences():
     """Pairs of problems of which only the first has the word in its fastest plan."""
     for step in (0, 1):
         yield "y", f"2,3,3,8,{conv_tiles.LEAST_REUSE - step},1", "float32", "ahead", not step
+        yield "y", f"2,5,5,40,{conv_tiles.LEAST_TARGETS - step},3", "float32", "ahead", not step
+        yield "y", f"2,3,{3 - step},8,{conv_tiles.LEAST_REUSE},1", "bfloat16", "ahead", not step
         planes = 2 * conv_weights_stacked.LEAST_REUSE
         yield "dw", f"48,1,1,{planes},{planes - step},1", "float32", "stacked", not step
         yield "dw", f"48,1,{3 + step},{planes},{planes},1", "bfloat16", "stacked", not step

@@ -175,7 +175,8 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int row = own_row + 8 * h;
-      const int terms = item.first_filter + row < filters ? partials.terms - first_term : 0;
+      const bool real = item.first_filter + row < filters;
+      const int terms = real ? partials.terms - first_term : 0;
       float* to = line(row) + first_term;
       RowCheck check;
 #pragma unroll
@@ -187,8 +188,7 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
         for (int e = 0; e < 2; ++e) check.add(8 * j + e < terms ? pair[e] : 0.0f);
       }
       if constexpr (kSplit)
-        failed |= check.failed(shared.largest_scales[row], column_scale) &&
-                  item.first_filter + row < filters;
+        failed |= check.failed(shared.largest_scales[row], column_scale) && real;
     }
     bias = lanes_sum<kBiasLanes>(bias);
     const int bias_row = threadIdx.x / kBiasLanes;

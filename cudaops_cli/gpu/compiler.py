@@ -52,7 +52,8 @@ def source_digest(kernel: Kernel) -> str:
 
 def _read(name: str) -> bytes | None:
     try:
-        with open(f"{SOURCES}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+        # Not pathlib, which would slow the start of every run.
+        with open(os.path.join(SOURCES, name), "rb", buffering=0) as file:  # noqa: PTH118, PTH123
             return file.read()
     except FileNotFoundError:
         return None

@@ -70,6 +70,13 @@ def test_the_key_holds_all_that_changes_the_code(compiles, home, monkeypatch):
     assert len(compiles()) == 6
 
 
+def test_a_source_may_lie_outside_the_package(compiles, home, monkeypatch):
+    monkeypatch.setattr(compiler, "SOURCES", home / "common")
+    (home / "probe.cu").write_text("int x;")
+    cubin(Kernel.of(str(home / "probe.cu"), "probe"))
+    assert len(compiles()) == 1
+
+
 @pytest.mark.parametrize("kept", [0, 10, 40, -1])
 def test_a_cut_off_entry_is_compiled_again(compiles, home, kept):
     first = cubin()

@@ -4,8 +4,8 @@ import os
 import signal
 from functools import cache
 
-# Before NumPy loads: the references' matrices are too small to gain from more threads.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Before NumPy and PyTorch load: the references' matrices are too small to gain from more threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 from hypothesis import HealthCheck, settings

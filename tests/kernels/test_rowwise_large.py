@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cudaops_cli as ops
+from cudaops_cli.ops import limits
 from tests.kernels.harness import case, check
 from tests.kernels.libraries import Torch
 
@@ -50,7 +51,7 @@ def test_every_repeat_gives_the_same_bits(gpu, torch, op, shape, options):
 
 def test_a_row_of_a_billion_like_values_does_not_drift(torch):
     period = np.random.default_rng(0).random(1001, np.float32)
-    repeats = 2**30 // period.size
+    repeats = limits.LENGTH // period.size
     want = np.exp(np.float64(period)) / (np.exp(np.float64(period)).sum() * repeats)
     y = torch.as_tensor(ops.softmax(torch.from_numpy(period).cuda().repeat(repeats)), device="cuda")
     for extreme in y.view(repeats, -1).aminmax(dim=0):

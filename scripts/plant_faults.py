@@ -76,6 +76,7 @@ FAMILIES = (
             tail("attention/forward_consumer.cuh", "shape_.keys - 1)", "1 << 30)"),
             rescale("attention/forward_consumer.cuh", "o_[i] *= decay.factors[row_of(i)]", ""),
             rescale("attention/forward_consumer.cuh", "factors[1] * change", "factors[1]"),
+            index("attention/forward_short.cu", "row += consumer * kWgmmaRows", "row += 0"),
             rescale("attention/merge_parts.cu", "* exp2f(all.offset - state.offset)", ""),
         ),
     ),

@@ -1,4 +1,4 @@
-// A consumer warpgroup of forward_hopper.cu: 64 queries of one item, from Q to O.
+// A consumer warpgroup of forward_hopper.cu or forward_short.cu: 64 queries, from Q to O.
 #pragma once
 
 #include "attention/forward_layout.cuh"
@@ -31,6 +31,14 @@ class Consumer {
       pass_stages(2 * (item.tiles.end - item.tiles.first));
     }
     if (first_query_ < shape_.queries) finish(item, results, (own.end - own.first) * kKeys);
+  }
+
+  // For float32 queries that already lie in the consumer's own tile, and keys that fit one tile.
+  __device__ __forceinline__ void run_short(const Item& item, const Results& results) {
+    if (first_query_ >= shape_.queries) return;
+    read_queries(shared_.own[index_], 0);
+    attend({0, 1});
+    finish(item, results, kKeys);
   }
 
  private:
@@ -115,7 +123,8 @@ class Consumer {
   }
 
   // A float32 query is split with a scale of its own.
-  __device__ __forceinline__ void read_queries(KeyTile& tile, int top) {
+  template <class AnyTile>
+  __device__ __forceinline__ void read_queries(AnyTile& tile, int top) {
     const Seat seat;
     if constexpr (kSplit) {
       float2 x[kDepth / 4];

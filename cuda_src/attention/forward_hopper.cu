@@ -32,6 +32,8 @@
 #include "attention/forward_producer.cuh"
 #include "ptx/grid.cuh"
 
+static_assert(kStages >= 3, "a consumer may hold two stages while it waits for a third");
+
 // The roles, by warpgroup. Registers move from the loader and the splitter to the consumers.
 constexpr int kLoader = kConsumers, kSplitter = kConsumers + 1;
 constexpr int kWarpgroups = kConsumers + 1 + kSplitsHere;

@@ -1,4 +1,4 @@
-// What the roles of forward_hopper.cu agree on: tile sizes, the order of work, and shared memory.
+// What the roles of the forward kernels agree on: tile sizes, the order of work, and shared memory.
 #pragma once
 
 #include "attention/fragments.cuh"
@@ -21,7 +21,6 @@ constexpr int kQueries = kConsumers * kWgmmaRows;
 constexpr int kQueryStages = ceil_div(kQueries, kKeys);
 
 static_assert(kDepth % 32 == 0 && kKeys % kWgmmaRows == 0);
-static_assert(kStages >= 3, "a consumer may hold two stages while it waits for a third");
 
 template <int kRows, class T>
 using TileOf = Tile<kRows, ceil_div<int>(kDepth * sizeof(T), kPanelBytes) * kPanelBytes>;
@@ -29,8 +28,8 @@ using KeyTile = TileOf<kKeys, Element>;
 using OwnTile = TileOf<kWgmmaRows, Output>;
 using Place = Cursor<kStages>;
 
-// Named barriers. Each consumer has its own of the last kind.
-enum Barrier { kSplitBarrier = 1, kQueryBarrier };
+// Named barriers: one for each warpgroup that splits, then one for each consumer.
+enum Barrier { kSplitBarrier = 1, kQueryBarrier = kSplitBarrier + 2 };
 
 struct Shape {
   int batch_heads;
@@ -65,7 +64,12 @@ struct Item {
 
   // Finds this block's n-th item, if it has one.
   __device__ __forceinline__ bool find(const Shape& shape, int n) {
-    first_query = shape.order.find(n, head) * kQueries;
+    return find_at(shape, shape.order.index_of(n));
+  }
+
+  // The same, for the item at `index` among all.
+  __device__ __forceinline__ bool find_at(const Shape& shape, int index) {
+    first_query = shape.order.item_at(index, head) * kQueries;
     part = 0;
     if constexpr (PARTIAL) {
       part = head % shape.parts;

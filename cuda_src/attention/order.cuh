@@ -9,10 +9,13 @@ struct Order {
   Divisor items;  // In a head.
   int run;        // How many consecutive items a block takes at a time: 1 or 2.
 
-  // This block's n-th item, and its head, which may lie past the last.
-  __device__ __forceinline__ int find(unsigned n, int& head) const {
-    const int index =
-        run == 1 ? blockIdx.x + n * gridDim.x : (blockIdx.x + n / 2 * gridDim.x) * 2 + n % 2;
+  // Where this block's n-th item stands among all.
+  __device__ __forceinline__ int index_of(unsigned n) const {
+    return run == 1 ? blockIdx.x + n * gridDim.x : (blockIdx.x + n / 2 * gridDim.x) * 2 + n % 2;
+  }
+
+  // The item at `index`, and its head, which may lie past the last.
+  __device__ __forceinline__ int item_at(int index, int& head) const {
     const unsigned position = index % items;
     head = index / items;
     return position % 2 ? position / 2 : items.value - 1 - position / 2;

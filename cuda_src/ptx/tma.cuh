@@ -15,22 +15,50 @@ __device__ __forceinline__ void tma_prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
+// What L2 should expect of the lines that are read. It evicts those of unlikely reuse first.
+enum class Reuse { kLikely, kUnlikely };
+
+__device__ __forceinline__ uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // Starts a copy of one box of a four-axis tensor. The whole box counts toward the barrier's bytes,
 // with the zeros that stand for elements outside the tensor.
+template <Reuse kReuse = Reuse::kLikely>
 __device__ __forceinline__ void tma_load(void* tile, const TensorMap* map, Mbarrier* barrier, int x,
                                          int y, int z, int w) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(tile)),
-      "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
-      : "memory");
+  if constexpr (kReuse == Reuse::kLikely) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(tile)),
+        "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(tile)),
+        "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w),
+        "l"(evict_first_policy())
+        : "memory");
+  }
 }
 
 // Asks for one box of a four-axis tensor to be brought into L2.
+template <Reuse kReuse = Reuse::kLikely>
 __device__ __forceinline__ void tma_prefetch(const TensorMap* map, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
-               "r"(x), "r"(y), "r"(z), "r"(w)
-               : "memory");
+  if constexpr (kReuse == Reuse::kLikely) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+                 "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint"
+        " [%0, {%1, %2, %3, %4}], %5;" ::"l"(map),
+        "r"(x), "r"(y), "r"(z), "r"(w), "l"(evict_first_policy())
+        : "memory");
+  }
 }
 
 // Starts a copy of one box to a four-axis tensor. Elements outside the tensor are dropped.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudaops_cli.gpu.plan import Pointer, TensorMap, ceil_div
-from cudaops_cli.kernels import attention_hopper
+from cudaops_cli.kernels import attention_hopper_launches
 from cudaops_cli.ops.problems import ITEM_BYTES, Attention
 
 DEPTHS = (32, 64, 128)
@@ -73,7 +73,7 @@ def score_factors(problem: Attention) -> tuple[np.float32, ...]:
 def tensor_map(problem: Attention, name: str, rows: int = SLAB) -> TensorMap:
     """An input or an output, in boxes of `rows` rows and one panel."""
     if name in ("q", "k", "v"):
-        return attention_hopper.tensor_map(problem, name, rows)
+        return attention_hopper_launches.tensor_map(problem, name, rows)
     side = sides(problem)[name in ("dk", "dv")]
     depth = problem.depth if name in ("dq", "dk") else problem.value_depth
     return dense_map(name, ITEM_BYTES[problem.dtype], side, depth, rows)

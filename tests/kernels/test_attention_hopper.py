@@ -105,6 +105,27 @@ def test_parts(gpu, dtype, shape, options):
     harness.check_same_bits(gpu, few, "hopper")
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "short"),
+    [
+        ("B=160,Nq=999,Nk=128,d=64", "float32", True),
+        ("160,129,64", "float32", False),
+        ("160,128,68", "float32", False),
+        ("160,128,64", "bfloat16", False),
+    ],
+)
+def test_which_problems_are_short(shape, dtype, short):
+    assert ("forward_short.cu" in sources(first_plan(shape, dtype))) == short
+
+
+@pytest.mark.parametrize("band", [{}, *BANDS.values()], ids=["none", *BANDS])
+@pytest.mark.parametrize(
+    "shape", ["3,128,64", "B=2,H=4,Hkv=2,Nq=300,Nk=77,d=24", "B=2,Nq=5,Nk=100,d=40,dv=12"]
+)
+def test_keys_in_one_tile(gpu, shape, band):
+    assert who_ran(gpu, case(shape, **band)) == {"hopper"}
+
+
 def test_a_fault_in_one_part_reaches_the_portable_kernel(gpu):
     few = case("B=2,Nq=2,Nk=1100,d=32")
     few.inputs["v"][1, 1000, 0] = np.inf
@@ -118,8 +139,9 @@ def test_grouped_heads_and_bands(gpu, dtype, band):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_soft_cap(gpu, dtype):
-    assert who_ran(gpu, case("2,200,32", dtype, softcap=4, causal=True)) == {"hopper"}
+@pytest.mark.parametrize("length", [100, 200])
+def test_soft_cap(gpu, dtype, length):
+    assert who_ran(gpu, case(f"2,{length},32", dtype, softcap=4, causal=True)) == {"hopper"}
 
 
 @pytest.mark.parametrize(("dtype", "padding"), [("float32", 4), ("bfloat16", 8)])
@@ -181,8 +203,9 @@ def huge_query_channel_that_no_key_uses(q, k, v):
         huge_query_channel_that_no_key_uses,
     ],
 )
-def test_what_the_split_cannot_hold_goes_to_the_portable_kernel(gpu, spoil):
-    mixed = case("3,140,32")
+@pytest.mark.parametrize("length", [100, 140])
+def test_what_the_split_cannot_hold_goes_to_the_portable_kernel(gpu, spoil, length):
+    mixed = case(f"3,{length},32")
     spoil(*(mixed.inputs[name][1] for name in "qkv"))
     assert who_ran(gpu, mixed) == {"hopper+portable"}
 

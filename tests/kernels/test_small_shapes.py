@@ -20,7 +20,7 @@ CONVOLUTION = [
 ]
 POOLING = [("3,13,18", {"size": 3, "stride": 2, "padding": 1})]
 SHAPES = {
-    "flash-attn": [*ATTENTION, ("B=1,Nq=3,Nk=1100,d=64", {})],
+    "flash-attn": [*ATTENTION, ("B=1,Nq=3,Nk=1100,d=64", {}), ("B=1,Nq=150,Nk=77,d=64", {})],
     "flash-attn-bwd": [*ATTENTION, ("B=1,Nq=300,Nk=270,d=64", {})],
     "conv-fwd": CONVOLUTION,
     "conv-bwd": CONVOLUTION,

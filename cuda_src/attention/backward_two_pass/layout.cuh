@@ -79,7 +79,7 @@ struct Item {
 
   // Finds this block's n-th item, if it has one.
   __device__ __forceinline__ bool find(const Shape& shape, int n) {
-    first_row = shape.order.find(n, head) * kItemRows;
+    first_row = shape.order.item_at(shape.order.index_of(n), head) * kItemRows;
     return head < shape.batch_heads;
   }
 

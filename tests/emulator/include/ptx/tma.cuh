@@ -11,10 +11,13 @@ struct alignas(64) TensorMap {
 
 inline void tma_prefetch_map(const TensorMap*) {}
 
-inline void tma_prefetch(const TensorMap*, int, int, int, int) {}
+enum class Reuse { kLikely, kUnlikely };
 
-inline void tma_load(void* tile, const TensorMap* map, Mbarrier* barrier, int x, int y, int z,
-                     int w) {
+template <Reuse = Reuse::kLikely>
+void tma_prefetch(const TensorMap*, int, int, int, int) {}
+
+template <Reuse = Reuse::kLikely>
+void tma_load(void* tile, const TensorMap* map, Mbarrier* barrier, int x, int y, int z, int w) {
   const int corner[] = {x, y, z, w};
   emulator::tensor_load(tile, map, barrier, corner, 4);
 }

@@ -1,5 +1,5 @@
-// What the consumers of both Hopper attention kernels share: wgmma's register layouts, products of
-// split or plain operands, and the rotation in which warpgroups use the tensor cores.
+// What the consumers of the Hopper attention kernels share: wgmma's register layouts, and products
+// of split or plain operands.
 #pragma once
 
 #include "common/split.cuh"
@@ -68,25 +68,3 @@ __device__ __forceinline__ void issue_product(Issue issue) {
   }
   ptx::wgmma_commit();
 }
-
-// Consumers issue their products in rotation, so that one's softmax meets another's products. All
-// must take the same number of turns. Uses kConsumers named barriers from kFirstBarrier on.
-template <int kConsumers, int kFirstBarrier>
-struct Turns {
-  int consumer;
-
-  __device__ __forceinline__ void take() const {
-    ptx::named_sync(kFirstBarrier + consumer, 2 * kWarpgroup);
-  }
-  __device__ __forceinline__ void pass() const {
-    ptx::named_arrive(kFirstBarrier + (consumer + 1) % kConsumers, 2 * kWarpgroup);
-  }
-
-  // Before the first turn and after the last.
-  __device__ __forceinline__ void open() const {
-    if (consumer == kConsumers - 1) pass();
-  }
-  __device__ __forceinline__ void close() const {
-    if (consumer == 0) take();
-  }
-};

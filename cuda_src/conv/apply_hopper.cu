@@ -25,6 +25,7 @@
 #else
 #include "conv/turned_patch.cuh"
 #endif
+#include "common/turns.cuh"
 #include "conv/store_tile.cuh"
 #include "ptx/tma.cuh"
 
@@ -105,24 +106,10 @@ __device__ __forceinline__ void multiply(float (&d)[kSpan / 2], const uint32_t (
                                      accumulate || k > 0);
 }
 
-// Where the consumers split, they issue their products in rotation, which keeps them out of step:
-// one splits or stores while another multiplies. Elsewhere that gains nothing.
-struct Turns {
-  static constexpr bool kTaken = kSpans > 1 && kPatches == Patches::kCopied;
-  static constexpr int kGroups = kConsumerWarps * kWarp / kWarpgroup;
-  static constexpr int kFirstBarrier = kConsumerBarrier + 1;
-
-  int own;
-
-  __device__ __forceinline__ void take() const {
-    if (kTaken) ptx::named_sync(kFirstBarrier + own, 2 * kWarpgroup);
-  }
-
-  __device__ __forceinline__ void pass() const {
-    const int next = own == kGroups - 1 ? 0 : own + 1;
-    if (kTaken) ptx::named_arrive(kFirstBarrier + next, 2 * kWarpgroup);
-  }
-};
+// Where the consumers split, they take turns: one splits or stores while another multiplies.
+// Elsewhere that gains nothing.
+using Rotation = Turns<kConsumerWarps * kWarp / kWarpgroup, kConsumerBarrier + 1,
+                       (kSpans > 1 && kPatches == Patches::kCopied)>;
 
 // When a step's fragments are fetched: as early in the step before as the registers allow.
 enum class Fetch { kDuringProducts, kBeforeSums, kLast };
@@ -134,7 +121,7 @@ constexpr Fetch kFetch = !kSplit                        ? Fetch::kDuringProducts
 // A step is one tap and chunk. In float32 its three products start from zero, and are scaled as
 // they join the sums.
 __device__ __forceinline__ void add_steps(Sums& sums, Walk walk, Cursor<kWeightStages>& ring,
-                                          Turns turns) {
+                                          Rotation turns) {
   Shared& shared = walk.shared;
   int steps = walk.s.chunks * (walk.phase.end_tap - walk.phase.first_tap);
 
@@ -191,8 +178,8 @@ __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, c
   Cursor<kWeightStages> weight_ring;
   Cursor<kFinishStages> finish_ring;
   bool failed = false;
-  const Turns turns{warp / 4};
-  if (turns.own == Turns::kGroups - 1) turns.pass();
+  const Rotation turns{warp / 4};
+  turns.open();
   for (int index = blockIdx.x; index < s.items; index += gridDim.x) {
     const Item item = find_item(s, index);
     const Phase& phase = s.phases[item.phase];
@@ -204,7 +191,7 @@ __device__ __forceinline__ void consume(Shared& shared, T* target, int* flags, c
     failed |= store_tile(sums, shared.finish[finish.stage], target, s, item, warp);
     shared.finish_free.arrive(finish);
   }
-  if (turns.own == 0) turns.take();
+  turns.close();
   if (flags) publish_flag(failed, shared.votes, flags);
 }
 

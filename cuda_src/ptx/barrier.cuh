@@ -43,10 +43,6 @@ __device__ __forceinline__ void mbarrier_init(Mbarrier* barrier, int arrivals) {
                : "memory");
 }
 
-__device__ __forceinline__ void mbarrier_arrive(Mbarrier* barrier) {
-  arrive_times<kArrivalWeight>(barrier);
-}
-
 // One arrival for the whole warp, all of whose lanes call this.
 __device__ __forceinline__ void mbarrier_arrive_warp(Mbarrier* barrier) {
   __syncwarp();

@@ -4,6 +4,7 @@
 #include "attention/backward_mask.cuh"
 #include "attention/backward_relay/layout.cuh"
 #include "common/opaque.cuh"
+#include "common/turns.cuh"
 #include "ptx/math.cuh"
 
 using ptx::Major;

@@ -3,6 +3,7 @@
 
 #include "attention/backward_mask.cuh"
 #include "attention/backward_two_pass/queries.cuh"
+#include "common/turns.cuh"
 #include "ptx/math.cuh"
 
 using Rotation = Turns<kConsumers, kTurnBarrier>;

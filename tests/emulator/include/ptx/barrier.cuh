@@ -15,15 +15,13 @@ struct alignas(8) Mbarrier {
   uint64_t state;
 };
 
-inline void mbarrier_arrive(Mbarrier* barrier) { emulator::mbarrier_update(barrier, 1, 0); }
-
 inline void mbarrier_arrive_expect(Mbarrier* barrier, int bytes) {
   emulator::mbarrier_update(barrier, 1, bytes);
 }
 
 __forceinline__ void mbarrier_arrive_warp(Mbarrier* barrier) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) mbarrier_arrive(barrier);
+  if (threadIdx.x % 32 == 0) emulator::mbarrier_update(barrier, 1, 0);
 }
 
 }  // namespace ptx

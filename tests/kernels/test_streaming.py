@@ -121,7 +121,8 @@ def test_a_failure_stops_every_thread_and_frees_the_memory(emulated_gpu, shrink,
         streaming.stream(emulated_gpu, softmax_job(10**6), transfer("read"), transfer("write"))
     ended.set()
     for thread in set(threading.enumerate()) - threads:
-        thread.join()
+        if thread.is_alive():  # Ctrl-C can leave one listed that has not begun.
+            thread.join()
     assert len(calls) < 10**5
     assert not any(calls)
     assert len(emulated_gpu.driver.buffers) == before

@@ -113,6 +113,13 @@ def test_a_saved_run_is_chosen_from_by_op_and_suite_alone(cli):
     assert "times nothing" in cli("bench --load run --cases a", code=2).err
 
 
+def test_a_run_of_format_1_still_opens(cli):
+    """Users hold such files, so this one is never written again."""
+    Path("run").write_bytes((Path(__file__).parent / "stored/bench-format-1.json").read_bytes())
+    shown = cli("bench --load run").out
+    assert all(text in shown for text in ("135.8 us", "136.7 us", "93.6% of a copy's bandwidth"))
+
+
 def test_a_damaged_run_is_refused(cli):
     good = saved("run", row("a", 1, 2)).as_json()
     damaged = [b"", b"\xff", b"[]", b"[" * 10**5, json.dumps(good | {"tables": 3}).encode()]

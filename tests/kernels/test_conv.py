@@ -158,6 +158,17 @@ def test_any_magnitude_stays_on_its_kernel(gpu, op, kind, family):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("name", ["pointwise", "stacked 3x3"])
+@pytest.mark.parametrize("op", OPS)
+def test_each_channel_and_filter_has_its_own_scale(gpu, op, name):
+    example, random = layer(op, name), np.random.default_rng(0)
+    for x in example.inputs.values():
+        x *= 2.0 ** random.integers(-3, 4, (*x.shape[:2], 1, 1))
+        x *= 2.0 ** random.integers(-3, 4, (x.shape[1], 1, 1))
+    assert {x.ran for x in check_every_plan(gpu, example, "hopper").values()} == {"hopper"}
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("op", OPS)
 def test_zeros_and_images_of_different_sizes_need_no_fallback(gpu, op):
     example = layer(op, "3x3")

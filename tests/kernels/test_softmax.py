@@ -93,8 +93,9 @@ def test_other_axes(gpu, dtype, shape, axis):
 @pytest.mark.parametrize(
     ("width", "inner", "launches"), [(512, 33, 1), (513, 33, 3), (1024, 36, 1), (1025, 36, 3)]
 )
-def test_longer_columns_are_cut_into_slices(gpu, width, inner, launches):
-    long = case("softmax", f"2,{width},{inner}", axis=1)
+@pytest.mark.parametrize("outer", [2, 4])  # At 4, a wrong order of blocks misses some slices.
+def test_longer_columns_are_cut_into_slices(gpu, outer, width, inner, launches):
+    long = case("softmax", f"{outer},{width},{inner}", axis=1)
     assert len(plans(gpu, long)[0].launches) == launches
     check(gpu, long)
 

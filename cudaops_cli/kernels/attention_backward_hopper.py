@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from cudaops_cli.gpu.plan import Plan, Traits
 from cudaops_cli.kernels import attention_backward_relay as relay
 from cudaops_cli.kernels import attention_backward_two_pass as two_pass
-from cudaops_cli.kernels.attention_backward_tensors import DEPTHS, sides, tensor_map
+from cudaops_cli.kernels.attention_backward_tensors import sides
+from cudaops_cli.kernels.attention_hopper_tensors import tma_reads
 from cudaops_cli.ops.problems import ITEM_BYTES, Attention
+
+_MOST_DEPTH = 128
 
 
 def plans(problem: Attention, traits: Traits) -> Iterator[Plan]:
@@ -25,14 +28,10 @@ def _suits(problem: Attention) -> bool:
     depths = (problem.depth, problem.value_depth)
     return (
         problem.mask is None
-        and all(depth <= DEPTHS[-1] and depth * size % 16 == 0 for depth in depths)
+        and all(depth <= _MOST_DEPTH and depth * size % 16 == 0 for depth in depths)
         # The kernels multiply the scale by powers of two.
         and 2.0**-40 < abs(problem.scale) / (problem.softcap or 1) < 2.0**40
         and problem.queries + problem.keys < 2**30
         and sum(side.slabs for side in sides(problem)) < 2**30
-        and all(
-            0 < stride < 2**40 and stride % 16 == 0
-            for name in "qkv"
-            for stride in tensor_map(problem, name).strides
-        )
+        and tma_reads(problem)
     )

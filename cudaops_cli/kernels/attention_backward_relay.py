@@ -3,14 +3,8 @@
 import numpy as np
 
 from cudaops_cli.gpu.plan import C_TYPES, Kernel, Launch, Plan, Pointer, Traits, ceil_div
-from cudaops_cli.kernels.attention_backward_tensors import (
-    ITEM,
-    SLAB,
-    padded_depth,
-    score_factors,
-    sides,
-    tensor_map,
-)
+from cudaops_cli.kernels.attention_backward_tensors import ITEM, sides, tensor_map
+from cudaops_cli.kernels.attention_hopper_tensors import SLAB, gain_and_cap, padded_depth
 from cudaops_cli.kernels.divisor import divisor
 from cudaops_cli.ops.problems import Attention
 
@@ -103,7 +97,8 @@ def _gradients(problem: Attention, traits: Traits) -> Launch:
         *map(np.int32, (queries.heads // keys.heads, queries.rows, keys.rows)),
         *map(np.int32, (queries.head_items, keys.head_items, _heads_abreast(problem, traits))),
         *map(np.int32, (-problem.highest, -problem.lowest)),
-        *score_factors(problem),
+        *gain_and_cap(problem),
+        np.float32(problem.scale),
     )
     buffers = (Pointer("terms"), Pointer("sums"), Pointer("counters"), Pointer("counters", 4))
     return Launch(

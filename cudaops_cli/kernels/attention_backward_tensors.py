@@ -1,18 +1,13 @@
 """How the Hopper kernels for attention's gradients see a problem: its sides and its tensors."""
 
-import math
 from typing import NamedTuple
 
-import numpy as np
-
-from cudaops_cli.gpu.plan import Pointer, TensorMap, ceil_div
-from cudaops_cli.kernels import attention_hopper_launches
+from cudaops_cli.gpu.plan import TensorMap, ceil_div
+from cudaops_cli.kernels.attention_hopper_tensors import SLAB, dense_map, input_map
 from cudaops_cli.ops.problems import ITEM_BYTES, Attention
+from cudaops_cli.ops.tensors import Shape
 
-DEPTHS = (32, 64, 128)
-SLAB = 64  # The own rows of one consumer warpgroup.
-ITEM = 128  # Those of a block.
-PANEL_BYTES = 128
+ITEM = 2 * SLAB  # The own rows of a block.
 
 
 class Side(NamedTuple):
@@ -49,6 +44,10 @@ class Side(NamedTuple):
         """With those that fill up items."""
         return self.batch_heads * self.head_slabs
 
+    def shape(self, depth: int) -> Shape:
+        """That of a tensor with `depth` items for each row."""
+        return self.batch, self.heads, self.rows, depth
+
 
 def sides(problem: Attention) -> tuple[Side, Side]:
     """The queries and the keys."""
@@ -58,29 +57,10 @@ def sides(problem: Attention) -> tuple[Side, Side]:
     )
 
 
-def padded_depth(problem: Attention) -> int:
-    """The least depth that the kernels are built for and that holds both of the problem's."""
-    return next(x for x in DEPTHS if x >= max(problem.depth, problem.value_depth))
-
-
-def score_factors(problem: Attention) -> tuple[np.float32, ...]:
-    """The kernels' `gain`, `cap` and `scale`."""
-    log2e = math.log2(math.e)
-    gain = problem.scale / problem.softcap if problem.softcap else problem.scale * log2e
-    return tuple(map(np.float32, (gain, (problem.softcap or 0) * log2e, problem.scale)))
-
-
 def tensor_map(problem: Attention, name: str, rows: int = SLAB) -> TensorMap:
     """An input or an output, in boxes of `rows` rows and one panel."""
     if name in ("q", "k", "v"):
-        return attention_hopper_launches.tensor_map(problem, name, rows)
+        return input_map(problem, name, rows)
     side = sides(problem)[name in ("dk", "dv")]
     depth = problem.depth if name in ("dq", "dk") else problem.value_depth
-    return dense_map(name, ITEM_BYTES[problem.dtype], side, depth, rows)
-
-
-def dense_map(name: str, size: int, side: Side, depth: int, rows: int) -> TensorMap:
-    """A buffer with a row of `depth` items of `size` bytes for each of the side's."""
-    sizes = (depth, side.rows, side.heads, side.batch)
-    strides = tuple(size * math.prod(sizes[:axis]) for axis in (1, 2, 3))
-    return TensorMap(Pointer(name), size, sizes, strides, (PANEL_BYTES // size, rows, 1, 1))
+    return dense_map(name, ITEM_BYTES[problem.dtype], side.shape(depth), rows)

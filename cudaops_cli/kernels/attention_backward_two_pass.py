@@ -6,15 +6,13 @@ import numpy as np
 
 from cudaops_cli.gpu.plan import C_TYPES, Kernel, Launch, Plan, Pointer, TensorMap, Traits, ceil_div
 from cudaops_cli.kernels import attention_backward_portable
-from cudaops_cli.kernels.attention_backward_tensors import (
-    ITEM,
-    PANEL_BYTES,
+from cudaops_cli.kernels.attention_backward_tensors import ITEM, sides, tensor_map
+from cudaops_cli.kernels.attention_hopper_tensors import (
     SLAB,
     dense_map,
+    gain_and_cap,
     padded_depth,
-    score_factors,
-    sides,
-    tensor_map,
+    row_bytes,
 )
 from cudaops_cli.kernels.divisor import divisor
 from cudaops_cli.ops.problems import ITEM_BYTES, Attention
@@ -72,7 +70,7 @@ def _operand_map(problem: Attention, name: str, rows: int = SLAB) -> TensorMap:
     if problem.dtype != "float32":
         return tensor_map(problem, name, rows)
     side = sides(problem)[name in ("k", "v")]
-    return dense_map(f"split_{name}", 4, side, padded_depth(problem), rows)
+    return dense_map(f"split_{name}", 4, side.shape(padded_depth(problem)), rows)
 
 
 def _prepare(problem: Attention) -> Launch:
@@ -116,7 +114,8 @@ def _gradients(problem: Attention, traits: Traits, *, by_key: bool) -> Launch:
         np.int32(own.batch_heads),
         *map(divisor, (own.heads, problem.heads // problem.kv_heads)),
         *map(np.int32, (own.rows, streamed.rows, streamed.head_slabs, *band)),
-        *score_factors(problem),
+        *gain_and_cap(problem),
+        np.float32(problem.scale),
     )
     of_split = ("key_notes", "query_notes", "redo_heads") if size == 4 else (None,) * 3
     tile_rows = config.stages * config.step + config.own_stages * ITEM
@@ -136,7 +135,7 @@ def _gradients(problem: Attention, traits: Traits, *, by_key: bool) -> Launch:
         grid=(min(ceil_div(own.items, run), traits.multiprocessors),),
         threads=3 * 128,
         arguments=(maps, shape, tuple(map(Pointer, ("lse", "terms", *of_split)))),
-        shared_bytes=2 * tile_rows * max(depth * size, PANEL_BYTES)
+        shared_bytes=2 * tile_rows * row_bytes(problem, size)
         + by_key * config.stages * config.step * _TERM_BYTES
         + _SMALL_BYTES,
         dependent=True,

@@ -4,15 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cudaops_cli.gpu.plan import Plan, Traits, ceil_div
-from cudaops_cli.kernels.attention_hopper_launches import (
-    SHORT,
-    SLAB,
-    Config,
-    Work,
-    padded_depth,
-    plan,
-    tensor_map,
-)
+from cudaops_cli.kernels.attention_hopper_launches import SHORT, Config, Work, plan
+from cudaops_cli.kernels.attention_hopper_tensors import SLAB, padded_depth, tma_reads
 from cudaops_cli.ops.problems import ITEM_BYTES, Attention, Strides
 
 # What the pre-pass costs: microseconds to start, and bytes of K and V in a microsecond.
@@ -76,11 +69,7 @@ def _suits(problem: Attention) -> bool:
         and problem.queries + problem.keys < 2**30
         and problem.batch * problem.heads * ceil_div(max(problem.queries, problem.keys), SLAB)
         < 2**30
-        and all(
-            0 < stride < 2**40 and stride % 16 == 0
-            for name in "qkv"
-            for stride in tensor_map(problem, name, SLAB).strides
-        )
+        and tma_reads(problem)
     )
 
 

@@ -1,28 +1,23 @@
 """The launches of attention on Hopper's tensor cores, for a problem and a choice of tiles."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
-from cudaops_cli.gpu.plan import (
-    C_TYPES,
-    Argument,
-    Kernel,
-    Launch,
-    Plan,
-    Pointer,
-    TensorMap,
-    Traits,
-    ceil_div,
-)
+from cudaops_cli.gpu.plan import C_TYPES, Argument, Kernel, Launch, Plan, Pointer, Traits, ceil_div
 from cudaops_cli.kernels import attention_portable
+from cudaops_cli.kernels.attention_hopper_tensors import (
+    SLAB,
+    dense_map,
+    gain_and_cap,
+    input_map,
+    padded_depth,
+    row_bytes,
+)
 from cudaops_cli.kernels.divisor import divisor
 from cudaops_cli.ops.problems import ITEM_BYTES, Attention
 
-SLAB = 64  # The queries of one consumer warpgroup.
 _WARP_ROWS = 16
-_PANEL_BYTES = 128
 _NOTE_BYTES = 16
 _TILE_BYTES = 224 * 1024  # All of a block's tiles.
 _BOOKKEEPING_BYTES = 3072
@@ -87,37 +82,12 @@ class Work(NamedTuple):
 
     @property
     def tile_bytes(self) -> int:
-        return self.config.keys * _row_bytes(self.problem, ITEM_BYTES[self.problem.dtype])
+        return self.config.keys * row_bytes(self.problem, ITEM_BYTES[self.problem.dtype])
 
     @property
     def output_bytes(self) -> int:
         """Of an element as the kernel writes it: parts are in float32."""
         return 4 if self.parts > 1 else ITEM_BYTES[self.problem.dtype]
-
-
-def padded_depth(problem: Attention) -> int:
-    return next(x for x in (32, 64, 128, 256) if x >= max(problem.depth, problem.value_depth))
-
-
-def _row_bytes(problem: Attention, size: int) -> int:
-    """In shared memory."""
-    return max(padded_depth(problem) * size, _PANEL_BYTES)
-
-
-def tensor_map(problem: Attention, name: str, rows: int) -> TensorMap:
-    """q, k or v as [batch, head, row, channel], in boxes of `rows` rows and one panel."""
-    size = ITEM_BYTES[problem.dtype]
-    sizes, strides = {
-        "q": ((problem.depth, problem.queries, problem.heads), problem.q_strides),
-        "k": ((problem.depth, problem.keys, problem.kv_heads), problem.k_strides),
-        "v": ((problem.value_depth, problem.keys, problem.kv_heads), problem.v_strides),
-    }[name]
-    shape = (*sizes, problem.batch)
-    # An axis of one element is never stepped along, so any stride that TMA accepts will do.
-    steps = (
-        x * size if count > 1 else 16 for count, x in zip(shape[1:], strides[::-1], strict=True)
-    )
-    return TensorMap(Pointer(name), size, shape, tuple(steps), (_PANEL_BYTES // size, rows, 1, 1))
 
 
 def plan(work: Work, traits: Traits) -> Plan:
@@ -148,7 +118,7 @@ def _split_keys(work: Work) -> Launch:
         grid=(work.split_tiles,),
         threads=128,
         arguments=(
-            *(tensor_map(problem, name, keys) for name in "kv"),
+            *(input_map(problem, name, keys) for name in "kv"),
             *map(Pointer, ("split_tiles", "split_notes")),
             *map(np.int32, (problem.kv_heads, work.head_tiles)),
         ),
@@ -158,7 +128,7 @@ def _split_keys(work: Work) -> Launch:
 
 def _attend(work: Work) -> Launch:
     problem, config = work.problem, work.config
-    own_bytes = config.consumers * SLAB * _row_bytes(problem, work.output_bytes)
+    own_bytes = config.consumers * SLAB * row_bytes(problem, work.output_bytes)
     stages = (_TILE_BYTES - own_bytes) // work.tile_bytes
     run = 2 if problem.banded and work.items > work.multiprocessors else 1
     runs = ceil_div(work.items, run)
@@ -206,33 +176,30 @@ def _sources(work: Work, query_rows: int) -> Argument:
     """`struct Sources`, with Q in boxes of `query_rows` rows."""
     split = ("split_tiles", "split_notes") if work.config.presplit else (None, None)
     return (
-        tensor_map(work.problem, "q", query_rows),
-        *(tensor_map(work.problem, name, work.config.keys) for name in "kv"),
+        input_map(work.problem, "q", query_rows),
+        *(input_map(work.problem, name, work.config.keys) for name in "kv"),
         *map(Pointer, split),
     )
 
 
 def _shape(work: Work, run: int) -> Argument:
     """`struct Shape`, for blocks that take `run` items at a time."""
-    problem, log2e = work.problem, math.log2(math.e)
+    problem = work.problem
     return (
         np.int32(work.heads),
         *map(divisor, (problem.heads, problem.heads // problem.kv_heads)),
         (divisor(work.blocks), np.int32(run)),
         *map(np.int32, (problem.queries, problem.keys, problem.lowest, problem.highest)),
         divisor(work.parts),
-        np.float32(problem.scale / problem.softcap if problem.softcap else problem.scale * log2e),
-        np.float32((problem.softcap or 0) * log2e),
+        *gain_and_cap(problem),
     )
 
 
 def _results(work: Work) -> Argument:
     """`struct Results`."""
-    problem, partial, size = work.problem, work.parts > 1, work.output_bytes
-    sizes = (problem.value_depth, problem.queries, work.heads, work.parts)
-    strides = tuple(size * math.prod(sizes[:axis]) for axis in (1, 2, 3))
-    box = (_PANEL_BYTES // size, _WARP_ROWS, 1, 1)
-    o = TensorMap(Pointer("part_o" if partial else "o"), size, sizes, strides, box)
+    problem, partial = work.problem, work.parts > 1
+    shape = (work.parts, work.heads, problem.queries, problem.value_depth)
+    o = dense_map("part_o" if partial else "o", work.output_bytes, shape, _WARP_ROWS)
     lse = "lse" if problem.with_lse else None
     others = (None, "part_rows", "part_redo") if partial else (lse, None, "redo")
     return (o, *map(Pointer, others))

@@ -1,5 +1,5 @@
 // What the Hopper convolutions share: the roles of a block, the gather through a table of terms,
-// and the test that sends float32 data to the portable kernels.
+// dW's product, and the test that sends float32 data to the portable kernels.
 //
 // Macros: ELEMENT.
 #pragma once
@@ -7,6 +7,7 @@
 #include "common/pipeline.cuh"
 #include "common/reduce.cuh"
 #include "common/split.cuh"
+#include "common/thread.cuh"
 #include "common/tile.cuh"
 #include "common/vector.cuh"
 #include "conv/geometry.cuh"
@@ -29,17 +30,33 @@ constexpr int kCell = sizeof(uint4), kCells = kPanelBytes / kCell;  // Of a piec
 constexpr int kThreads = 4 * kWarpgroup;
 constexpr int kConsumerBarrier = 1;
 
-// The warp's number, in a form that the compiler knows to be the same in every lane.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kAllLanes, int(threadIdx.x / kWarp), 0);
-}
-
 // The block's shared memory. Left to itself, the compiler works the address out again at each use,
 // from a special register that is slow to read.
 template <class Shared>
 __device__ __forceinline__ Shared& block_shared() {
   const uint32_t address = ptx::shared_address(ptx::dynamic_shared());
   return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, address, 0)));
+}
+
+// Starts one chunk of dW: 64 rows of dy from `top` on, times the rows of x from `left` on. In
+// float32 the product starts from zero, small terms first. In 16 bits it is added to `d`.
+template <int kCount, class Dy, class X>
+__device__ __forceinline__ void start_chunk(float (&d)[kCount], const Dy (&dy)[kPieces], int top,
+                                            const X (&x)[kPieces], int left) {
+  const auto issue = [&](int dy_piece, int x_piece, bool accumulate) {
+#pragma unroll
+    for (int byte = 0; byte < kPanelBytes; byte += kWgmmaDepth * sizeof(Piece))
+      ptx::wgmma<Piece, ptx::Major::K, ptx::Major::K>(d, dy[dy_piece].operand(top, byte),
+                                                      x[x_piece].operand(left, byte),
+                                                      accumulate || byte > 0);
+  };
+  ptx::wgmma_fence();
+  if constexpr (kSplit) {
+    issue(kPieces - 1, 0, false);
+    issue(0, kPieces - 1, true);
+  }
+  issue(0, 0, true);
+  ptx::wgmma_commit();
 }
 
 // Removes the fastest digit of a mixed-radix index, and returns it.

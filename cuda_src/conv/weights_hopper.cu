@@ -121,24 +121,11 @@ __device__ __forceinline__ void consume(Shared& shared, const Partials& partials
       const auto& tiles = shared.stages[place.stage].pieces;
       float own[kSpan / 2];
       float (&d)[kSpan / 2] = kSplit ? own : sums;
-      const auto issue = [&](int dy_piece, int x_piece, bool accumulate) {
-#pragma unroll
-        for (int byte = 0; byte < kPanelBytes; byte += kWgmmaDepth * sizeof(Piece))
-          ptx::wgmma<Piece, ptx::Major::K, ptx::Major::K>(d, tiles[dy_piece].operand(top, byte),
-                                                          tiles[x_piece].operand(left, byte),
-                                                          accumulate || byte > 0);
-      };
       shared.full.wait(place);
       // The loaders leave this to us, since it would make them wait for their reads.
       ptx::fence_async_proxy();
       ptx::pin_registers(d);
-      ptx::wgmma_fence();
-      if constexpr (kSplit) {
-        issue(kPieces - 1, 0, false);
-        issue(0, kPieces - 1, true);
-      }
-      issue(0, 0, true);
-      ptx::wgmma_commit();
+      start_chunk(d, tiles, top, tiles, left);
       if (with_bias) bias += sum_row_share(shared, place.stage);
       ptx::wgmma_wait<0>();
       ptx::pin_registers(d);

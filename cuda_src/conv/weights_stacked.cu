@@ -81,22 +81,9 @@ __device__ __forceinline__ void add_chunks(float (&sums)[kTerms / 2], Shared& sh
     const Stage& stage = shared.stages[place.stage];
     float own[kTerms / 2];
     float (&d)[kTerms / 2] = kSplit ? own : sums;
-    const auto issue = [&](int dy_piece, int x_piece, bool accumulate) {
-#pragma unroll
-      for (int byte = 0; byte < kPanelBytes; byte += kWgmmaDepth * sizeof(Piece))
-        ptx::wgmma<Piece, ptx::Major::K, ptx::Major::K>(d, stage.dy[dy_piece].operand(top, byte),
-                                                        stage.x[x_piece].operand(0, byte),
-                                                        accumulate || byte > 0);
-    };
     shared.full.wait(place);
     if constexpr (!kSplit) ptx::pin_registers(d);
-    ptx::wgmma_fence();
-    if constexpr (kSplit) {
-      issue(kPieces - 1, 0, false);
-      issue(0, kPieces - 1, true);
-    }
-    issue(0, 0, true);
-    ptx::wgmma_commit();
+    start_chunk(d, stage.dy, top, stage.x, 0);
     ptx::wgmma_wait<0>();
     ptx::pin_registers(d);
     shared.free.arrive(place);

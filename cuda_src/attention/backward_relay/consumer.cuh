@@ -3,6 +3,7 @@
 
 #include "attention/backward_mask.cuh"
 #include "attention/backward_relay/layout.cuh"
+#include "attention/seat.cuh"
 #include "common/opaque.cuh"
 #include "common/turns.cuh"
 #include "ptx/math.cuh"
@@ -19,12 +20,10 @@ constexpr int kStepBytes = kWgmmaDepth * sizeof(Element);  // Of one wgmma along
 template <int kColumns, class Target>
 __device__ __forceinline__ void store_rows(Target& tile, int top,
                                            const Fragments<Element, kColumns>& rows) {
-  const unsigned thread = opaque(threadIdx.x), lane = thread % kWarp;
-  const unsigned row = top + thread / kWarp % 4 * 16 + lane % 16;
+  const Seat seat;
 #pragma unroll
   for (int i = 0; i < rows.kSteps; ++i)
-    ptx::store_matrices(&tile.template at<uint4>(row, i * kStepBytes + lane / 16 * 16),
-                        rows.pieces[kHi][i]);
+    ptx::store_matrices(seat.matrix_row(tile, top, i * kStepBytes), rows.pieces[kHi][i]);
   ptx::fence_async_proxy();
 }
 

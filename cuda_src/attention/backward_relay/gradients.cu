@@ -22,6 +22,7 @@
 // bound its speed about equally. At a depth of 128 it would be no faster than backward_two_pass.
 #include "attention/backward_relay/consumer.cuh"
 #include "attention/backward_relay/movers.cuh"
+#include "common/thread.cuh"
 #include "ptx/grid.cuh"
 
 constexpr int kWarps = kWarpgroup / kWarp;  // In each role.
@@ -54,8 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
 
-  // The shuffle tells the compiler that the role is the same across the warp.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  const int warp = warp_index();
   if (warp < kWarps) {
     ptx::release_registers<kMoverRegisters>();
     if (warp < kConsumers) {

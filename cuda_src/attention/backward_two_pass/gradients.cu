@@ -22,6 +22,7 @@
 // HELD pieces of the own rows in registers. The tensor cores and the work on each element bound its
 // speed, or memory where heads have only a few hundred rows.
 #include "attention/backward_two_pass/consumer.cuh"
+#include "common/thread.cuh"
 #include "ptx/bulk.cuh"
 #include "ptx/grid.cuh"
 
@@ -123,8 +124,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
 
-  // The shuffle tells the compiler that the role is the same across the warp.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  const int warp = warp_index();
   if (warp < kWarps) {
     ptx::release_registers<kProducerRegisters>();
     if (warp == 0) {

@@ -101,7 +101,7 @@ def test_longer_columns_are_cut_into_slices(gpu, outer, width, inner, launches):
 
 
 @few_examples
-@given(st.tuples(*[st.integers(9, 60)] * 3), st.integers(-3, 2))
+@given(st.tuples(*[st.integers(1, 60)] * 3), st.integers(-3, 2))
 def test_any_shape_and_axis(gpu, shape, axis):
     check(gpu, case("softmax", "{},{},{}".format(*shape), axis=axis))
 

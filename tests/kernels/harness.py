@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from cudaops_cli import kernels, ops
 from cudaops_cli.arrays import numpy_dtype
+from cudaops_cli.gpu.plan import Traits
 from cudaops_cli.gpu.program import Program
 from cudaops_cli.ops import sizes
 from cudaops_cli.ops.declaration import Call
@@ -16,6 +17,7 @@ from tests.kernels.accuracy import Answer
 
 DTYPES = ("float32", "float16", "bfloat16")
 FAMILIES = ("portable", "hopper")
+H100 = Traits("H100", (9, 0), 132, 227 * 1024)  # To plan for: the emulated one is far smaller.
 
 few_examples = settings(max_examples=15)  # Each example is a run of the emulator.
 

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from cudaops_cli import kernels, ops, reference
 from cudaops_cli.arrays import rounded
-from cudaops_cli.gpu.plan import Traits
 from cudaops_cli.ops import sizes
 from tests.kernels import harness
 from tests.kernels.attention_cases import (
@@ -107,7 +106,7 @@ def test_hopper_depths(gpu, dtype, depth, value_depth):
 )
 def test_the_relay_comes_first_where_it_pays(shape, options, variant):
     problem = sizes.from_shape(ops.find(OP), shape, options, "bfloat16").problem
-    assert kernels.choose(problem, Traits("H100", (9, 0), 132, 227 * 1024)).variant == variant
+    assert kernels.choose(problem, harness.H100).variant == variant
 
 
 @pytest.mark.hopper

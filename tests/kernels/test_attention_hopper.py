@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 
 from cudaops_cli import kernels, ops
-from cudaops_cli.gpu.plan import Traits
 from cudaops_cli.ops import sizes
 from tests.kernels import harness
 from tests.kernels.attention_cases import BANDS, as_views, changed, check, with_mask
 
 pytestmark = pytest.mark.hopper
-
-H100 = Traits("H100", (9, 0), 132, 227 * 1024)
 
 
 def case(shape, dtype="float32", **options):
@@ -26,7 +23,7 @@ def who_ran(gpu, case):
 
 def first_plan(shape, dtype="float32", **options):
     call = sizes.from_shape(ops.find("flash-attn"), shape, options, dtype)
-    return next(kernels.plans(call.problem, H100))
+    return next(kernels.plans(call.problem, harness.H100))
 
 
 def sources(plan):

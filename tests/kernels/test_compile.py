@@ -20,9 +20,8 @@ from cudaops_cli.gpu.plan import Kernel, Launch, Traits, round_up
 from cudaops_cli.judge.bounds import moments
 from cudaops_cli.ops import sizes
 from tests.builds import built
-from tests.kernels.harness import DTYPES
+from tests.kernels.harness import DTYPES, H100
 
-H100 = Traits("H100", (9, 0), 132, 227 * 1024)
 OLDER = (
     Traits("T4", (7, 5), 40, 64 * 1024),
     Traits("A100", (8, 0), 108, 163 * 1024),

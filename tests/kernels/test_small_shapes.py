@@ -8,8 +8,7 @@ import pytest
 
 from cudaops_cli import kernels
 from cudaops_cli.gpu.compiler import SOURCES
-from tests.emulator import H100
-from tests.kernels.harness import case, check, check_every_plan
+from tests.kernels.harness import H100, case, check, check_every_plan
 
 DTYPES = ("float32", "bfloat16")
 ATTENTION = [("B=1,H=2,Hkv=1,N=200,d=64", {"causal": True})]
@@ -51,12 +50,11 @@ def test_card_without_hopper_instructions(old_gpu, op, shape, options):
 
 
 def test_the_shapes_reach_every_kernel():
-    card = H100._replace(multiprocessors=132)
     reached = {
         SOURCES / launch.kernel.source
         for op, shape, options in CASES
         for dtype in DTYPES
-        for plan in kernels.plans(case(op, shape, dtype, **options).call.problem, card)
+        for plan in kernels.plans(case(op, shape, dtype, **options).call.problem, H100)
         for launch in plan.launches
     }
     assert reached == set(SOURCES.rglob("*.cu")) - set(SOURCES.glob("judge/*.cu"))

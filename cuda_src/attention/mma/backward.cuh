@@ -161,4 +161,5 @@ __device__ __forceinline__ void mainloop(SharedStorage& shared, const Params& pa
       await_tiles();
     }
   }
+  __syncwarp();  // The epilogue overwrites the warp's own rows, also where no step has run.
 }

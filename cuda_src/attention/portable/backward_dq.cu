@@ -91,8 +91,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads)
   const auto due = [&](Head head, int top) {
     const int key_head = head.of_keys(shape).among(shape.kv_heads);
     const bool failed = params.checks[key_head].failed();
-    if (top == 0 && head.index % shape.group == 0 && threadIdx.x < kWarp)
-      params.fallback[key_head] = failed;
+    if (top == 0 && head.index % shape.group == 0) params.fallback[key_head] = failed;
     return failed;
   };
   ptx::launch_dependents();

@@ -159,7 +159,7 @@ struct Scores {
 // Calls work(head, top) for the tiles of `rows` rows in each head, dealt out to the blocks.
 //
 // As a fallback, a kernel takes only the tiles for which due(head, top) holds. Nearly always there
-// is none, so the lanes look at 32 tiles at once.
+// is none, so first each thread looks at a tile of its own. `due` may be asked more than once.
 template <class Due, class Work>
 __device__ __forceinline__ void for_each_tile(const Shape& shape, const Divisor& heads, int rows,
                                               bool is_fallback, Due due, Work work) {
@@ -171,14 +171,23 @@ __device__ __forceinline__ void for_each_tile(const Shape& shape, const Divisor&
     // The last queries go first, since under a causal band they have the most keys.
     return (tiles - 1 - int(tile - int64_t(matrix) * tiles)) * Tiles::kRows;
   };
+  if (is_fallback) {
+    bool any = false;
+    for (int64_t mine = blockIdx.x + threadIdx.x * blocks; mine < count;
+         mine += blocks * Tiles::kThreads) {
+      Head head;
+      const int top = locate(mine, head);
+      ptx::wait_for_prior_grid();
+      any |= due(head, top);
+    }
+    if (!__syncthreads_or(any)) return;
+  }
+  ptx::wait_for_prior_grid();
   for (int64_t first = blockIdx.x; first < count; first += blocks * kWarp) {
     const int64_t mine = first + threadIdx.x % kWarp * blocks;
     Head head;
     const int top = locate(min(mine, count - 1), head);
-    ptx::wait_for_prior_grid();
     unsigned left = __ballot_sync(kAllLanes, mine < count && (!is_fallback || due(head, top)));
-    // The loop's own exit lies beyond the work, in instructions that no cache holds yet.
-    if (left == 0 && first + blocks * kWarp >= count) return;
     for (; left != 0; left &= left - 1) {
       const int own_top = locate(first + (__ffs(left) - 1) * blocks, head);
       work(head, own_top);

@@ -145,11 +145,15 @@ struct Consumer {
   }
 
   // The three products of a group of columns start from zero, and are descaled as they join the
-  // sums.
-  __device__ __forceinline__ void multiply_pieces(Stage& stage, bool with_sums) {
+  // sums. The next step's loads start from inside, where products hide their address arithmetic.
+  template <class LoadDescales, class LoadTiles>
+  __device__ __forceinline__ void multiply_pieces(Stage& stage, bool with_sums,
+                                                  LoadDescales load_descales,
+                                                  LoadTiles load_tiles) {
     SplitRows a[kBlocks];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) load_pieces(a[block], stage.a, block, with_sums);
+    load_descales();
 #pragma unroll
     for (int column = 0; column < kWarpColumns; column += kGroup) {
       uint32_t b[kPieces][kDepthSteps][kGroup / kMmaK][4];
@@ -170,6 +174,7 @@ struct Consumer {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
         a[block].accumulate(sums[block] + column / 2, products[block]);
+      if (column == (kWarpColumns > kGroup ? kGroup : 0)) load_tiles();
     }
   }
 };
@@ -181,18 +186,27 @@ __device__ __forceinline__ void mainloop(Consumer& consumer, ColumnSums<kThreads
 #pragma unroll 1
   for (int stage = 0; stage < kStages - 1; ++stage) loader.load_next(stages[stage]);
   const DescaleReader descales(p.a_descales, p.schedule, work, consumer.top);
+  const auto load_descales = [&](int step) {
+#pragma unroll
+    for (int block = 0; block < kBlocks && kSplitAhead; ++block) {
+      if (step < work.steps) descales.read(consumer.descales[block], step, block);
+    }
+  };
+  load_descales(0);
+  constexpr bool kLoadsLate = kSplit && kAsync;
   int reading = 0, writing = kStages - 1;
 #pragma unroll 1
   for (int i = 0; i < work.steps; ++i) {
-#pragma unroll
-    for (int block = 0; block < kBlocks && kSplitAhead; ++block)
-      descales.read(consumer.descales[block], i, block);
     if constexpr (kStages > 1) ptx::copy_wait<kStages - 2>();
     __syncthreads();
-    loader.load_next(stages[writing]);
+    if constexpr (!kLoadsLate) loader.load_next(stages[writing]);
     if constexpr (kStages == 1) __syncthreads();
     if constexpr (kSplit) {
-      consumer.multiply_pieces(stages[reading], sums_rows(work));
+      consumer.multiply_pieces(
+          stages[reading], sums_rows(work), [&] { load_descales(i + 1); },
+          [&] {
+            if constexpr (kLoadsLate) loader.load_next(stages[writing]);
+          });
     } else {
       consumer.multiply(stages[reading]);
     }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/backward_scores.cuh"
+#include "common/opaque.cuh"
 
 // Bounds on the magnitudes of W and dS.
 struct alignas(8) Bounds {
@@ -72,6 +73,7 @@ class DqRows {
         sequence_(sequence),
         head_(head),
         first_(first_query),
+        key_row_(opaque(sequence.keys.scratch_row(head.of_keys(shape), shape.kv_heads))),
         dropout_(shape.dropout, head.entry) {}
 
   __device__ __forceinline__ int64_t scratch_row() const {
@@ -92,9 +94,8 @@ class DqRows {
   }
 
   __device__ __forceinline__ Step step(Head, int first_key, unsigned kinds) const {
-    const unsigned row = sequence_.keys.scratch_row(head_.of_keys(shape_), shape_.kv_heads);
     return {{shape_, dropout_, head_, first_, first_key, kinds},
-            kSplit ? buffers_.key_scales[(row + first_key) / kSlabRows] : SlabScales{}};
+            kSplit ? buffers_.key_scales[(key_row_ + first_key) / kSlabRows] : SlabScales{}};
   }
 
   template <int kEarly>
@@ -237,6 +238,7 @@ class DqRows {
   const Sequence& sequence_;
   const Head head_;
   const int first_;
+  const unsigned key_row_;  // In scratch memory. Made opaque, it is not found anew at each step.
   const Dropout dropout_;
   // These cover this thread's part of each row: the sums of P and dS, and bounds on their elements.
   float totals_[2] = {}, excesses_[2] = {}, p_bounds_[2] = {}, ds_bounds_[2] = {};

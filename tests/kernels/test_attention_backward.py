@@ -103,6 +103,37 @@ def test_hopper_head_sizes(gpu, dtype, head_dim, value_dim):
     assert ("fused" in outcomes) == (dtype == "bfloat16" and head_dim <= 64)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("softcap", [None, 30])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        "H=3,Nq=192,Nk=129",
+        "H=4,Hkv=2,Nq=200,Nk=256",  # Two slabs of each last tile lie in the next head's rows.
+        "H=3,Nq=449,Nk=390",
+    ],
+)
+def test_three_consumers_give_the_bits_of_two(gpu, sizes, softcap):
+    problem = saved(case(f"B=1,{sizes},d=20", softcap=softcap))
+    two, three = (check(gpu, problem, "hopper", x) for x in ("two passes", "two passes, tall"))
+    assert two.ran == three.ran == "hopper"
+    for name, result in two.outputs.items():
+        np.testing.assert_array_equal(three.outputs[name], result)
+
+
+@pytest.mark.parametrize(
+    ("shape", "variant"),
+    [
+        ("300,2048,32", "two passes, tall"),
+        ("6400,256,32", "two passes"),
+        ("1,4096,32", "two passes"),
+    ],
+)
+def test_a_third_consumer_comes_where_its_rows_are_filled(shape, variant):
+    problem = sizes.from_shape(ops.find(OP), shape, {}, "float32").problem
+    assert kernels.choose(problem, harness.H100).variant == variant
+
+
 @pytest.mark.parametrize(
     ("shape", "options", "variant"),
     [

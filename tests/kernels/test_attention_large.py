@@ -71,7 +71,7 @@ def test_huge_batches(torch, family, dtype, shape):
 @pytest.mark.parametrize("head_dim", [32, 64, 128])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_many_items_for_each_block(torch, family, dtype, head_dim, causal):
-    """There are enough heads that the relay is chosen wherever it applies."""
+    """There are enough heads that the fused kernel is chosen wherever it applies."""
     inputs = torch.randn(4, 96, 1000, head_dim, device="cuda").to(getattr(torch, dtype))
     results = both_passes(*inputs, family, causal=causal)
     check(torch, results, inputs, causal=causal)

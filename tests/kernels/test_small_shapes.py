@@ -29,6 +29,7 @@ SHAPES = {
     "flash-attn-bwd": [
         *ATTENTION,
         ("B=1,Nq=300,Nk=270,d=64", {}),
+        ("B=2,Nq=200,Nk=136,d=32", {}),
         ("B=2,Nq=100,Nk=77,d=64", {}),
         ("B=2,H=1,Nq=70,Nk=136,d=8", {"extras": ["key-bias"], "return_dmask": True}),
     ],

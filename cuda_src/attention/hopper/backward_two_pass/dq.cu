@@ -41,13 +41,18 @@ struct Pass : DqRows<kStep, DqProduct::kColumns> {
 
 // Returns the stage that holds this consumer's rows of O.
 __device__ __forceinline__ State await_output(Consumer& consumer) {
-  const State first = consumer.state.next();
-  consumer.shared.full.wait(first);
-  if constexpr (kOutputStages < 2) return first;
-  const State second = consumer.state.next();
-  consumer.shared.full.wait(second);
-  consumer.shared.empty.arrive(consumer.slab() == 0 ? second : first);
-  return consumer.slab() == 0 ? first : second;
+  State own;
+#pragma unroll
+  for (int i = 0; i < kOutputStages; ++i) {
+    const State state = consumer.state.next();
+    consumer.shared.full.wait(state);
+    if (kOutputStages == 1 || i == consumer.slab()) {
+      own = state;
+    } else {
+      consumer.shared.empty.arrive(state);
+    }
+  }
+  return own;
 }
 
 #if SPLITS_QUERIES

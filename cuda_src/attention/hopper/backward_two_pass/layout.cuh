@@ -19,7 +19,7 @@ constexpr int kStep = STEP;  // Streamed rows in a stage.
 constexpr int kStages = STAGES;
 constexpr int kOwnStages = OWN_STAGES;
 constexpr bool kStoresDs = DMASK;
-constexpr int kConsumers = 2;
+constexpr int kConsumers = CONSUMERS;
 // Where a slab's gradients outgrow one warpgroup's registers, both consumers take the same slab,
 // and each takes half of the channels: of the dot products, which they exchange, and of the
 // gradients.
@@ -27,8 +27,11 @@ constexpr int kSlices = SLICES, kSlabs = kConsumers / kSlices;
 constexpr int kWorkRows = kSlabs * kSlabRows;
 // Whether backward_prepare.cu has done the queries. Otherwise the kernel by query does.
 constexpr bool kPrepared = kSplit && kSlices > 1;
+// Two consumers with a slab each take the tensor cores in rotation.
+constexpr bool kPingPong = kSlabs == 2;
 
 static_assert(kScratchRows % kStep == 0 && (kSlices == 1 || kStep <= kSlabRows));
+static_assert(kConsumers == 2 || (kSlices == 1 && kStep <= kSlabRows));
 static_assert(!kSplit || kStep <= kSlabRows, "a stage must have one scale");
 static_assert(kSplit || HELD == 0, "ptxas 13.0 gave two held 16-bit operands the same registers");
 
@@ -101,9 +104,9 @@ using OwnState = PipelineState<kOwnStages>;
 
 // Unless they are prepared, the slabs of O lead the stream of the kernel by query, in so many
 // stages.
-constexpr int kOutputStages = kByKey || kPrepared                       ? 0
-                              : sizeof(Stage) >= 2 * sizeof(OutputTile) ? 1
-                                                                        : 2;
+constexpr int kOutputStages = kByKey || kPrepared                            ? 0
+                              : sizeof(Stage) >= kSlabs * sizeof(OutputTile) ? 1
+                                                                             : kSlabs;
 
 struct SharedStorage {
   Own own[kSlabs][kOwnStages];  // In the end these hold the gradients of the same rows.

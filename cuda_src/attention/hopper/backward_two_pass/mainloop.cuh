@@ -8,7 +8,7 @@
 struct Consumer {
   SharedStorage& shared;
   const Params& params;
-  const PingPong<kConsumers, kPingPongBarrier, kSlices == 1> ping_pong;
+  const PingPong<kConsumers, kPingPongBarrier, kPingPong> ping_pong;
   State state;
   OwnState own_state;
 
@@ -25,6 +25,36 @@ struct Consumer {
   __device__ __forceinline__ void send_own() {
     ptx::fence_async_proxy();
     shared.own_written[slab()].arrive(own_state.next());
+  }
+
+  // Releases the stages that only other consumers need.
+  __device__ __forceinline__ void skip(int stages) {
+#pragma unroll 1
+    for (int i = 0; i < stages; ++i) {
+      ping_pong.acquire();
+      ping_pong.release();
+      const State passed = state.next();
+      shared.full.wait(passed);
+      shared.empty.arrive(passed);
+    }
+  }
+
+  // Three slabs can reach past the padding of a head's rows in scratch memory, into the next
+  // head's.
+  __device__ __forceinline__ bool overhangs(const Work& work) const {
+    return kScratchRows % kWorkRows != 0 &&
+           work.first_row + slab() * kSlabRows >= work.own().extent();
+  }
+
+  // Such a slab only keeps the rings moving. TMA drops the store of its rows.
+  __device__ __forceinline__ void sit_out(const Work& work) {
+    const BlockRange steps = work.steps(work.first_row, kWorkRows);
+    skip(kOutputStages);
+#pragma unroll 1
+    for (int member = 0; member < work.members(params.shape); ++member)
+      skip(work.walk(params.shape, member, steps).count());
+    shared.own_full[slab()].wait(own_state);
+    send_own();
   }
 };
 
@@ -58,15 +88,15 @@ class Mainloop {
 #pragma unroll 1
     for (int member = 0; member < work_.members(shape); ++member) {
       if (StepWalk walk = work_.walk(shape, member, own); walk.advance()) {
-        skip(own.first - all.first);
-        if constexpr (kSlices > 1) {
-          sweep_sliced(walk, work_.query_head(shape, member));
+        consumer_.skip(own.first - all.first);
+        if constexpr (kPingPong) {
+          sweep_ping_pong(walk, work_.query_head(shape, member));
         } else {
           sweep(walk, work_.query_head(shape, member));
         }
-        skip(all.end - own.end);
+        consumer_.skip(all.end - own.end);
       } else {
-        skip(work_.walk(shape, member, all).count());
+        consumer_.skip(work_.walk(shape, member, all).count());
         consumer_.ping_pong.acquire();
         consumer_.ping_pong.release();
       }
@@ -84,7 +114,7 @@ class Mainloop {
 
   // While it holds the ping-pong barrier, a consumer issues the gradient products of one step and
   // the dot products of the next. The other's products then cover its work on each element.
-  __device__ __forceinline__ void sweep(StepWalk& walk, Head head) {
+  __device__ __forceinline__ void sweep_ping_pong(StepWalk& walk, Head head) {
     const auto& ping_pong = consumer_.ping_pong;
     State state = consumer_.state.next();
     {
@@ -138,30 +168,39 @@ class Mainloop {
     finish_gradients(parts, state);
   }
 
-  // Slices go in lockstep, because each needs the other's share of S and dP.
-  __device__ __forceinline__ void sweep_sliced(StepWalk& walk, Head head) {
+  // Each step ends before the next begins, which takes the fewest registers.
+  __device__ __forceinline__ void sweep(StepWalk& walk, Head head) {
 #pragma unroll 1
     do {
       const State state = consumer_.state.next();
       const Step step = step_of(walk, head);
-      const int slice = opaque(consumer_.slice());
+      const int slice = kSlices > 1 ? opaque(consumer_.slice()) : 0;
       Scores s, dp;
       shared_.full.wait(state);
       scored.start_dots(s, stage(state).scored, state, slice);
       weighted.start_dots(dp, stage(state).weighted, state, slice);
-      consumer_.sync_slab();  // The other has read the shares of the step before.
-      ptx::wgmma_wait<1>();
-      give_share(s, slice, 0);
-      ptx::wgmma_wait<0>();
-      give_share(dp, slice, 1);
-      consumer_.sync_slab();
-      add_share(s, slice ^ 1, 0);
-      add_share(dp, slice ^ 1, 1);
+      if constexpr (kSlices > 1) {
+        exchange_shares(s, dp, slice);
+      } else {
+        ptx::wgmma_wait<1>();
+      }
       differentiate(s, dp, state, step);
       Part parts[2];
       start_gradients(parts, state);
       finish_gradients(parts, state);
     } while (walk.advance());
+  }
+
+  // Slices go in lockstep, because each needs the other's share of S and dP.
+  __device__ __forceinline__ void exchange_shares(Scores& s, Scores& dp, int slice) {
+    consumer_.sync_slab();  // The other has read the shares of the step before.
+    ptx::wgmma_wait<1>();
+    give_share(s, slice, 0);
+    ptx::wgmma_wait<0>();
+    give_share(dp, slice, 1);
+    consumer_.sync_slab();
+    add_share(s, slice ^ 1, 0);
+    add_share(dp, slice ^ 1, 1);
   }
 
   __device__ __forceinline__ float4& share(int slice, int product, int i) const {
@@ -180,18 +219,6 @@ class Mainloop {
     for (int i = 0; i < kStep / 2; i += 4) {
       const float4 other = share(slice, product, i);
       x[i] += other.x, x[i + 1] += other.y, x[i + 2] += other.z, x[i + 3] += other.w;
-    }
-  }
-
-  // Releases the steps that only the other consumer needs.
-  __device__ __forceinline__ void skip(int steps) {
-#pragma unroll 1
-    for (int i = 0; i < steps; ++i) {
-      consumer_.ping_pong.acquire();
-      consumer_.ping_pong.release();
-      const State state = consumer_.state.next();
-      shared_.full.wait(state);
-      shared_.empty.arrive(state);
     }
   }
 

@@ -15,10 +15,8 @@ def plans(problem: AttentionBackward, traits: Traits) -> Iterator[Plan]:
     """The Hopper plans, given o and lse, the fastest first. A problem may suit none."""
     if not (params.suits_tensor_cores(problem.forward) and can_map(problem)):
         return
-    ways = [two_pass.plan]
-    if fused.takes(problem.forward):
-        ways.insert(0 if fused.pays(problem.forward, traits) else 1, fused.plan)
-    if short.takes(problem.forward):
-        ways.insert(0 if short.pays(problem.forward, traits) else len(ways), short.plan)
-    for way in ways:
-        yield way(problem, traits)
+    others = [way for way in (short, fused) if way.takes(problem.forward)]
+    paying = [way for way in others if way.pays(problem.forward, traits)]
+    yield from (way.plan(problem, traits) for way in paying)
+    yield from two_pass.plans(problem, traits)
+    yield from (way.plan(problem, traits) for way in others if way not in paying)

@@ -1,11 +1,12 @@
 """Attention's gradients in two passes: the launches of hopper/backward_two_pass."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudaops_cli.kernels.attention import params
 from cudaops_cli.kernels.attention.backward_steps import TERM_BYTES, Backward
 from cudaops_cli.kernels.attention.hopper.tensors import scratch_map, tensor_map
-from cudaops_cli.kernels.attention.params import SLAB, Dims
+from cudaops_cli.kernels.attention.params import SLAB, Dims, Side
 from cudaops_cli.ops.problems import Attention, AttentionBackward
 from cudaops_cli.plan import Kernel, Launch, Plan, Struct, TensorMap, Traits, ceil_div, round_up
 
@@ -18,9 +19,18 @@ class Config(NamedTuple):
     own_stages: int
     held: int = 0
     slices: int = 1
+    consumers: int = 2
+    slab_time: float = 1  # Beside that of two consumers, on an H200.
+
+    @property
+    def rows(self) -> int:
+        """The own rows of a work tile."""
+        return self.consumers * SLAB // self.slices
 
 
-# By the size of an element and the stored channels of K and V: the pass by query, and that by key.
+Pair = tuple[Config, Config]  # The pass by query, and that by key.
+
+# By the size of an element and the stored channels of K and V.
 _CONFIGS = {
     (2, 32, 32): (Config(128, 4, 2), Config(128, 4, 2)),
     (2, 64, 64): (Config(128, 4, 2), Config(128, 4, 2)),
@@ -29,7 +39,7 @@ _CONFIGS = {
     (2, 192, 192): (Config(32, 5, 1), Config(64, 2, 1, slices=2)),
     (2, 256, 256): (Config(32, 3, 1), Config(32, 4, 1, slices=2)),
     (4, 32, 32): (Config(64, 6, 2, held=2), Config(64, 6, 2, held=2)),
-    (4, 64, 64): (Config(64, 3, 2), Config(64, 3, 2, held=1)),
+    (4, 64, 64): (Config(64, 3, 2, held=1), Config(64, 3, 2, held=1)),
     (4, 128, 128): (Config(32, 3, 1), Config(32, 3, 1)),
     (4, 192, 128): (Config(32, 2, 1, slices=2),) * 2,
     (4, 192, 192): (Config(32, 2, 1, slices=2),) * 2,
@@ -49,40 +59,66 @@ _BIASED_CONFIGS = _ROOMY_CONFIGS | {
     (2, 192, 192): (Config(32, 5, 1), Config(32, 5, 1, slices=2)),
     (4, 64, 64): (Config(32, 6, 2, held=1), Config(32, 6, 2, held=1)),
 }
+# Without any of those, the work on each element bounds narrow heads, and a third consumer pays.
+_TALL_CONFIGS = {
+    (4, 32, 32): (
+        Config(64, 6, 2, held=2, consumers=3, slab_time=0.935),
+        Config(64, 6, 2, held=1, consumers=3, slab_time=0.965),
+    ),
+}
 
 _BOOKKEEPING_BYTES = 640
 
 
-def plan(problem: AttentionBackward, traits: Traits) -> Plan:
-    """The two kernels between their pre-passes and the fallback."""
+def plans(problem: AttentionBackward, traits: Traits) -> Iterator[Plan]:
+    """The two kernels between their pre-passes and the fallback, with the fastest tiles first."""
     forward = problem.forward
     dims = Dims.of(forward, without=(80,) if forward.dtype == "float32" else (160,))
-    return plan_with(problem, dims, _configs(forward, dims), traits)
+    for configs in sorted(_configs(forward, dims), key=lambda x: _time(forward, x, traits)):
+        yield _plan(problem, dims, configs, traits)
 
 
-def plan_with(
-    problem: AttentionBackward, dims: Dims, configs: tuple[Config, ...], traits: Traits
-) -> Plan:
-    """The same with these tiles."""
+def _plan(problem: AttentionBackward, dims: Dims, configs: Pair, traits: Traits) -> Plan:
     prepared = dims.item_bytes == 4 and configs[0].slices > 1
     backward = Backward(problem, dims, prepared)
     steps = backward.begin()
-    for by_key, config in zip((False, True), configs, strict=True):
-        steps.add(_launch(backward, config, traits, by_key))
-    return backward.end(steps, "hopper", "two passes", traits)
+    for by_key, config in enumerate(configs):
+        steps.add(_launch(backward, config, traits, bool(by_key)))
+    variant = "two passes" + ", tall" * (configs[0].consumers > 2)
+    return backward.end(steps, "hopper", variant, traits)
 
 
-def _configs(problem: Attention, dims: Dims) -> tuple[Config, ...]:
+def _configs(problem: Attention, dims: Dims) -> list[Pair]:
     key = (dims.item_bytes, *dims.stored[:2])
     if params.bias_type(problem):
-        return _BIASED_CONFIGS[key]
-    return (_ROOMY_CONFIGS if problem.mask or problem.ragged or problem.dropout else _CONFIGS)[key]
+        return [_BIASED_CONFIGS[key]]
+    if problem.mask or problem.ragged or problem.dropout:
+        return [_ROOMY_CONFIGS[key]]
+    if problem.banded or key not in _TALL_CONFIGS:  # A band's edge would leave more slabs idle.
+        return [_CONFIGS[key]]
+    return [_CONFIGS[key], _TALL_CONFIGS[key]]
+
+
+def _time(problem: Attention, configs: Pair, traits: Traits) -> float:
+    """An estimate of both passes' time, good enough to rank the configs."""
+    sides = Side.of(problem, keys=False), Side.of(problem, keys=True)
+    streamed = problem.keys, problem.queries * (problem.heads // problem.kv_heads)
+    return sum(
+        ceil_div(_work_tiles(own, config), traits.multiprocessors)
+        * config.rows
+        * rows
+        * config.slab_time
+        for own, rows, config in zip(sides, streamed, configs, strict=True)
+    )
+
+
+def _work_tiles(own: Side, config: Config) -> int:
+    return own.all_heads * ceil_div(own.rows, config.rows)
 
 
 def _launch(backward: Backward, config: Config, traits: Traits, by_key: bool) -> Launch:
     forward, own = backward.problem.forward, backward.side(by_key)
-    rows = 2 * SLAB // config.slices
-    count = own.all_heads * ceil_div(own.rows, rows)
+    rows, count = config.rows, _work_tiles(own, config)
     uneven = forward.banded or forward.mask is not None
     run = 2 if uneven and count > traits.multiprocessors else 1
     splits_queries = backward.split and not by_key and not backward.prepared
@@ -91,6 +127,7 @@ def _launch(backward: Backward, config: Config, traits: Traits, by_key: bool) ->
         f"attention/hopper/backward_two_pass/{stem}.cu",
         f"attention_backward_{stem}_hopper",
         **params.macros(forward, backward.dims),
+        CONSUMERS=config.consumers,
         STEP=config.step,
         STAGES=config.stages,
         OWN_STAGES=config.own_stages,
@@ -110,9 +147,8 @@ def _launch(backward: Backward, config: Config, traits: Traits, by_key: bool) ->
     tile_bytes += 4 * 4 * SLAB * config.step if config.slices > 1 else 0  # The shares of S and dP.
     small_bytes = (streamed if by_key else 16) * TERM_BYTES + _BOOKKEEPING_BYTES
     blocks = min(ceil_div(count, run), traits.multiprocessors)
-    return Launch(
-        kernel, (blocks,), 3 * 128, fields, round_up(tile_bytes + small_bytes, 1024), dependent=True
-    )
+    threads, shared_bytes = 128 * (config.consumers + 1), round_up(tile_bytes + small_bytes, 1024)
+    return Launch(kernel, (blocks,), threads, fields, shared_bytes, dependent=True)
 
 
 def _maps(backward: Backward, step: int, by_key: bool, splits_queries: bool) -> Struct:

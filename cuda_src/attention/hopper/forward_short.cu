@@ -42,8 +42,10 @@ __device__ __forceinline__ void load(SharedStorage& shared, const Params& params
 // Prefetches one consumer's share of a work tile that may lie past the last.
 __device__ __forceinline__ void prefetch(const Params& params, int index, int consumer) {
   if (Work work; !kRagged && work.find_at(params, index)) {
-    for (int i = consumer; i < kStages; i += kConsumers)
-      prefetch_tile<KeyTile, kReuse>(i ? params.v : params.k, work.keys(params.shape, 0));
+#pragma unroll
+    for (int i = 0; i < kStages / kConsumers; ++i)
+      prefetch_tile<KeyTile, kReuse>(consumer + i ? params.v : params.k,
+                                     work.keys(params.shape, 0));
     prefetch_tile<OwnTile, kReuse>(params.q, work.queries(consumer * kSlabRows));
   }
 }

@@ -32,7 +32,7 @@ _CONFIGS = {
         Config(128, 4, False, True, 2.63, 2.3),
     ),
     (4, 64): (
-        Config(128, 2, True, False, 2.8, 1.5),
+        Config(128, 2, True, False, 3.0, 1.5),
         Config(128, 2, True, True, 2.3, 1.3),
         Config(128, 3, False, True, 3.15, 2.0),
         Config(64, 3, False, False, 2.25, 2.0),

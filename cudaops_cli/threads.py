@@ -6,6 +6,8 @@ Importing concurrent.futures would add 7 ms to every run.
 import threading
 from collections.abc import Callable, Sequence
 
+POLL_SECONDS = 0.1  # How often a thread that waits looks whether it should stop.
+
 
 def side_by_side(work: Callable[[int, Sequence[object]], None], count: int) -> None:
     """Run `work(number, failed)` on `count` threads, wait for all, and raise the first error.
@@ -28,7 +30,9 @@ def side_by_side(work: Callable[[int, Sequence[object]], None], count: int) -> N
         for thread in threads:
             thread.start()
         for thread in threads:
-            thread.join()
+            # A signal that comes just before a wait, or to another thread, does not end the wait.
+            while thread.is_alive():
+                thread.join(POLL_SECONDS)
     except BaseException as error:
         # After Ctrl-C in `start` or `join`, a Thread no longer knows whether it is running.
         errors.append(error)

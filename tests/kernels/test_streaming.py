@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -114,7 +115,8 @@ def test_a_failure_stops_every_thread_and_frees_the_memory(emulated_gpu, shrink,
             if offset == 20 * 132 and step == fault:
                 raise MachineError("the disk is full")
             if offset == 20 * 132 and (step, fault) == ("read", "interrupt"):
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.1)  # By then the main thread waits, and this signal does not wake it.
+                signal.raise_signal(signal.SIGINT)
 
         return call
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from threading import Event, Thread
 from typing import IO, NamedTuple
 
-from cudaops_cli.jobs.testing.workers import POLL_SECONDS, StoppedError
+from cudaops_cli.jobs.testing.workers import StoppedError
+from cudaops_cli.threads import POLL_SECONDS
 
 _KEPT_BYTES = 16384  # Of the start of a program's output, and again of its end.
 _GRACE_SECONDS = 2.0  # After SIGTERM, which a launcher such as srun needs to pass on.

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from threading import Event, current_thread
 from typing import TypeVar
 
-POLL_SECONDS = 0.1  # How often a thread that waits looks whether it should stop.
+from cudaops_cli.threads import POLL_SECONDS
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from cudaops_cli.files.faults import explained
-from cudaops_cli.judge.blocks import in_parallel, shape_of
+from cudaops_cli.judge.blocks import in_parallel, one_blas_thread, shape_of
 from cudaops_cli.judge.bounds import Expectations, Oracle
 from cudaops_cli.judge.pieces import Piece
 from cudaops_cli.system import read_at
@@ -33,8 +33,9 @@ class Solutions:
         same = {x.name: getattr(plain, x.name) for x in fields(plain) if x.init}
         oracle = _StoredOracle(**same, solutions=self)
         pieces = list(oracle.pieces())
-        for piece, solved in zip(pieces, in_parallel(plain.solve, pieces), strict=True):
-            self._put(oracle.key(piece), solved)
+        with one_blas_thread:  # Or its threads would still spin while the first program is timed.
+            for piece, solved in zip(pieces, in_parallel(plain.solve, pieces), strict=True):
+                self._put(oracle.key(piece), solved)
         return oracle
 
     def get(self, key: object) -> Expectations | None:

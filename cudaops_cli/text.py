@@ -1,4 +1,4 @@
-"""Private. Text that came from a user, made safe to show."""
+"""Private. Text for people to read: counts, and a user's own words made safe to show."""
 
 import re
 
@@ -19,3 +19,8 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """As `printable`, for a name or a table's cell: line breaks and tabs are spelled out too."""
     return printable(text.replace("\n", r"\n").replace("\t", r"\t"))
+
+
+def counted(count: int, noun: str) -> str:
+    """The count with its noun, as in "1 case" and "2 cases"."""
+    return f"{count} {noun}{'s' * (count != 1)}"

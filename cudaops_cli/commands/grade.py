@@ -9,7 +9,7 @@ import click
 
 from cudaops_cli.commands import common, judging
 from cudaops_cli.errors import InputError
-from cudaops_cli.text import one_line
+from cudaops_cli.text import counted, one_line
 
 if TYPE_CHECKING:
     from cudaops_cli.jobs.grading.gradebook import Tables
@@ -112,7 +112,8 @@ def command(
 
 
 def _summary(tables: "Tables", grades: Path) -> Iterator[str]:
-    yield f"\n{grades}: {len(tables.grades)} submissions, {len(tables.times)} pass every case"
+    passing = f"{len(tables.times)} {'passes' if len(tables.times) == 1 else 'pass'} every case"
+    yield f"\n{grades}: {counted(len(tables.grades), 'submission')}, {passing}"
     if tables.times:
         yield "fastest:"
     for seconds, name in sorted(tables.times)[:_SHOWN]:

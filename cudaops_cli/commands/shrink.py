@@ -12,6 +12,7 @@ from cudaops_cli.errors import InputError
 from cudaops_cli.judge.report import STAMP
 from cudaops_cli.judge.rule import Rule
 from cudaops_cli.ops.declaration import Operation, Options
+from cudaops_cli.text import counted
 
 
 @click.command(
@@ -101,7 +102,7 @@ def command(
         if sources:
             again = ["cudaops", "test", target, "--op", op.name, *case.flags]
             again += program.flags() + rule.flags()
-        lines = [f"{whole} -> {small} in {shrinker.runs} runs: {outcome.status}"]
+        lines = [f"{whole} -> {small} in {counted(shrinker.runs, 'run')}: {outcome.status}"]
         if shrinker.intermittent and not outcome.intermittent:
             lines.append("the failure comes and goes on larger inputs")
         lines += [outcome.explanation, f"reproduce: {shlex.join(again)}"]

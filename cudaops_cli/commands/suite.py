@@ -7,6 +7,7 @@ import click
 from cudaops_cli.commands import common, judging
 from cudaops_cli.errors import InputError
 from cudaops_cli.ops.declaration import Operation
+from cudaops_cli.text import counted
 
 NAMES = ("smoke", "edge", "large", "course")
 
@@ -68,4 +69,4 @@ def command(
     chosen = selection.named(fitted, only)
     with common.progress(name, "cases") as progress:
         recipe.write(chosen, folder, seed, backend, device, jobs, progress)
-    common.echo(f"{folder}: {len(chosen)} case{'s' * (len(chosen) != 1)}")
+    common.echo(f"{folder}: {counted(len(chosen), 'case')}")

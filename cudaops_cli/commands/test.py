@@ -13,6 +13,7 @@ from cudaops_cli.errors import InputError
 from cudaops_cli.judge.report import STAMP
 from cudaops_cli.judge.rule import Rule
 from cudaops_cli.ops.declaration import Operation, Options
+from cudaops_cli.text import counted
 
 if TYPE_CHECKING:
     from cudaops_cli.jobs.testing.cases import Case
@@ -185,9 +186,8 @@ def _audit(cases: Sequence["Case"], runner: "Runner", as_json: bool) -> bool:
     entries = audit(cases, runner.rule, runner.backend, runner.device)
     missed = [entry for entry in entries if not entry.caught_by]
     lines = [f"missed: {entry.op}: {entry.fault.text}" for entry in missed]
-    lines.append(
-        f"{len(cases)} cases catch {len(entries) - len(missed)} of {len(entries)} known faults"
-    )
+    catch = f"{counted(len(cases), 'case')} {'catches' if len(cases) == 1 else 'catch'}"
+    lines.append(f"{catch} {len(entries) - len(missed)} of {len(entries)} known faults")
     common.echo("\n".join(lines), err=as_json)
     if as_json:
         faults = [entry.as_json() for entry in entries]

@@ -26,6 +26,7 @@ from cudaops_cli.judge.verdict import verify
 from cudaops_cli.ops.options import count, integers
 from cudaops_cli.ops.placement import Placement
 from cudaops_cli.reference.values import generate
+from cudaops_cli.text import counted
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -194,7 +195,8 @@ def _search(
                 inputs=sample.arrays,
                 text=f"{heading}\n{outcome.explanation}",
             )
-    return FuzzReport(rule, (), cases=len(draws), text=f"PASS: {len(draws)} cases within {rule}")
+    text = f"PASS: {counted(len(draws), 'case')} within {rule}"
+    return FuzzReport(rule, (), cases=len(draws), text=text)
 
 
 def _hash(*arrays: Array) -> bytes:

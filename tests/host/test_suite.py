@@ -38,7 +38,7 @@ def test_fitted_cases_keep_their_values_and_have_only_the_allowed_sizes(cli):
 
 def test_a_case_that_cannot_be_fitted_is_named(cli):
     finished = cli("suite smoke cases --allow d=32 --backend cpu")
-    assert "1 cases cannot have the allowed sizes: lse" in finished.err
+    assert "1 case cannot have the allowed sizes: lse" in finished.err
     assert finished.out == f"cases: {len(OPERATIONS) - 1} cases\n"
     assert "also holds" in cli("suite smoke cases --op softmax").err
 

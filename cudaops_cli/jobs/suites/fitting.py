@@ -7,6 +7,7 @@ from cudaops_cli.errors import InputError, notice
 from cudaops_cli.jobs.suites.recipe import Recipe
 from cudaops_cli.jobs.testing.constraints import Constraints
 from cudaops_cli.jobs.testing.samples import resized, spelled
+from cudaops_cli.text import counted
 
 
 def fit(recipes: Sequence[Recipe], constraints: Constraints, complete: bool) -> list[Recipe]:
@@ -19,7 +20,7 @@ def fit(recipes: Sequence[Recipe], constraints: Constraints, complete: bool) -> 
     if unfit := [x.name for x, new in zip(recipes, fitted, strict=True) if new is None]:
         if len(unfit) == len(recipes):
             raise InputError(f"{recipes[0].op} has no input of the allowed sizes")
-        notice(f"{len(unfit)} cases cannot have the allowed sizes: {', '.join(unfit)}")
+        notice(f"{counted(len(unfit), 'case')} cannot have the allowed sizes: {', '.join(unfit)}")
     found = [recipe for recipe in fitted if recipe]
     if complete:
         found += _for_unused_values(found, constraints)

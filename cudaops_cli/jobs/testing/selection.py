@@ -31,7 +31,7 @@ def skipped(cases: Sequence[Case], program: Template | None) -> dict[str, str]:
             reasons[case.name] = f"needs {{options}} in --exec, for {' '.join(case.flags)}"
     if len(reasons) == len(cases):
         name, reason = next(iter(reasons.items()))
-        raise InputError(f"all {len(cases)} cases would be skipped; {name} {reason}")
+        raise InputError(f"every case would be skipped; {name} {reason}")
     return reasons
 
 

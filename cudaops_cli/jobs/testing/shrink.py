@@ -13,6 +13,7 @@ from cudaops_cli.jobs.testing.folders import workspace
 from cudaops_cli.jobs.testing.outcome import Outcome
 from cudaops_cli.jobs.testing.runner import Runner
 from cudaops_cli.jobs.testing.samples import Sample
+from cudaops_cli.text import counted
 
 Attempt = Callable[[Sample, bool], Outcome]  # Runs once; the flag asks for a diagnosis.
 
@@ -38,7 +39,8 @@ class Shrinker:
                 return outcome
             self.intermittent = True
         raise InputError(
-            f"the program passes on this input in {self.runs} runs, so there is nothing to shrink"
+            f"the program passes on this input in {counted(self.runs, 'run')}, "
+            "so there is nothing to shrink"
         )
 
     def shrink(self, sample: Sample, failure: Outcome) -> tuple[Sample, Outcome]:

@@ -1,7 +1,9 @@
 """Private. Where plans meet the runtime: a validated call, run on the GPU or on the CPU."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +16,7 @@ from cudaops_cli.ops.declaration import Call
 from cudaops_cli.ops.placement import Placement
 from cudaops_cli.ops.problems import Problem
 from cudaops_cli.runtime import device as devices
+from cudaops_cli.runtime import machine
 from cudaops_cli.runtime.program import Program
 
 T = TypeVar("T")
@@ -52,6 +55,15 @@ def placed(place: Placement, work: Callable[[devices.Device | None, str | None],
         if place.backend == "cuda":
             raise
         return work(None, str(error))
+
+
+def import_ahead(call: Call, place: Placement) -> None:
+    """Import what the call will need on the GPU. This asks for the card but not for its context."""
+    import_module("platformdirs")  # It finds the kernel cache.
+    with suppress(MachineError):  # Opening the GPU finds the same fault, and reports it.
+        traits, _ = machine.require_card(place.device or 0)
+        # Planning one entry brings in the planners of this card's families.
+        kernels.choose((call.with_batch(1) if call.batch else call).problem, traits, place.kernel)
 
 
 @lru_cache(_REMEMBERED_PROGRAMS)

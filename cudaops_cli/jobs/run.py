@@ -82,6 +82,8 @@ def run(
                 return chosen, _run_raw(gpu, finest, given.source, writer.file, chosen, progress)
             return chosen, _run_in_batches(given, writer, chosen, progress)
 
+        if early_init.holds():  # Another thread is still making the context.
+            execute.import_ahead(call, place)
         place, ran = execute.placed(place, compute)
         reports = _compare(given, writer, answer, checks, place) if checks else {}
     return Outcome(call, place.backend, ran, reports)

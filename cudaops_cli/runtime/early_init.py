@@ -2,11 +2,10 @@
 
 For most files, starting takes longer than computing. Only `__main__` calls `take`, so a program
 that imports cudaops_cli, a tool, and any program that a tool runs never see these settings.
+Whatever this module imports at its top delays the GPU's context.
 """
 
 import os
-
-from cudaops_cli import system
 
 _BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 
@@ -37,6 +36,8 @@ def give_up() -> None:
     """Work is coming for the CPU after all, so NumPy gets its threads back."""
     if _BLAS_THREADS in _restore_environment():
         from threadpoolctl import threadpool_limits
+
+        from cudaops_cli import system
 
         threadpool_limits(system.cores(), "blas")
 

@@ -219,6 +219,34 @@ def test_a_cached_kernel_needs_no_compiler(machine, cli, spawn):
         assert (run.json()["backend"], run.err) == ("cuda", "")
 
 
+LATE_IMPORTS = """
+import os, sys
+from cudaops_cli.runtime import device
+get, leave, before = device.get, os._exit, set()
+
+def watched_get(place):
+    gpu = get(place)
+    before.update(before or sys.modules)
+    return gpu
+
+def watched_exit(code):
+    print(*(name for name in sys.modules.keys() - before if hasattr(sys.modules[name], "__file__")))
+    sys.stdout.flush()
+    leave(code)
+
+device.get, os._exit = watched_get, watched_exit
+"""
+
+
+@pytest.mark.parametrize("op", ["flash-attn", "softmax"])
+def test_a_cached_run_imports_nothing_once_the_context_is_ready(machine, cli, spawn, op):
+    cli(f"gen {op} in --shape 2,128,32")
+    how = {"prelude": LATE_IMPORTS, "env": machine | {"STUB_SILENT": "1"}}
+    first, cached = (spawn(f"{op} in out --backend cuda", **how).out.split() for _ in range(2))
+    assert b"cudaops_cli.jit.source_module" in first
+    assert cached == []
+
+
 def test_a_forked_child_uses_the_cpu(machine):
     parent, child = events(
         machine | {"STUB_SILENT": "1"},

@@ -1,9 +1,8 @@
 """Private. Where plans meet the runtime: a validated call, run on the GPU or on the CPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from importlib import import_module
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -11,7 +10,8 @@ import numpy as np
 from cudaops_cli import kernels, reference
 from cudaops_cli.arrays import Array, laid_out, numpy_dtype, rounded, viewed
 from cudaops_cli.errors import MachineError
-from cudaops_cli.jit.compiler import NoCompilerError
+from cudaops_cli.jit import compiler
+from cudaops_cli.jit.contract import unit_of
 from cudaops_cli.ops.declaration import Call
 from cudaops_cli.ops.placement import Placement
 from cudaops_cli.ops.problems import Problem
@@ -51,19 +51,19 @@ def placed(place: Placement, work: Callable[[devices.Device | None, str | None],
     """Call `work` with what `select` gives, and again with the CPU if `auto` cannot compile."""
     try:
         return work(*select(place.backend, place.device))
-    except NoCompilerError as error:
+    except compiler.NoCompilerError as error:
         if place.backend == "cuda":
             raise
         return work(None, str(error))
 
 
-def import_ahead(call: Call, place: Placement) -> None:
-    """Import what the call will need on the GPU. This asks for the card but not for its context."""
-    import_module("platformdirs")  # It finds the kernel cache.
-    with suppress(MachineError):  # Opening the GPU finds the same fault, and reports it.
-        traits, _ = machine.require_card(place.device or 0)
-        # Planning one entry brings in the planners of this card's families.
-        kernels.choose((call.with_batch(1) if call.batch else call).problem, traits, place.kernel)
+def prepare_ahead(problems: Iterable[Problem], place: Placement) -> None:
+    """Read the problems' kernels from the cache. This asks for the card but not for its context."""
+    with suppress(MachineError):  # The run itself finds the same fault, and reports it.
+        traits, target = machine.require_card(place.device or 0)
+        for problem in problems:
+            for launch in kernels.choose(problem, traits, place.kernel).launches:
+                compiler.read_ahead(unit_of(launch), target)
 
 
 @lru_cache(_REMEMBERED_PROGRAMS)

@@ -26,6 +26,9 @@ _MODULES = {"pycuda": "source_module", "nvrtc": "nvrtc"}
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 _FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")  # nvcc itself reads these.
 
+_Lookup = tuple[dict[str, str], bytes | None]  # Each compiler's entry in the cache, and any code.
+_looked_up: dict[tuple[Unit, Target], _Lookup] = {}
+
 
 class NoCompilerError(MachineError):
     """A kernel is not in the cache, and the machine has nothing to compile it with."""
@@ -62,14 +65,26 @@ def _read(name: str) -> bytes | None:
         raise MachineError(f"cannot read {SOURCES / name}: {error.strerror}") from error
 
 
-def cubin(unit: Unit, target: Target) -> bytes:
-    """The unit's machine code. The key holds nothing that would take a compiler to find out."""
+def read_ahead(unit: Unit, target: Target) -> None:
+    """Look in the cache now, so that the next `cubin` of this unit need not."""
+    if (unit, target) not in _looked_up:
+        _looked_up[unit, target] = _look_up(unit, target)
+
+
+def _look_up(unit: Unit, target: Target) -> _Lookup:
+    """The key holds nothing that would take a compiler to find out."""
     outside = [os.environ.get(name) for name in _FLAG_VARIABLES]
     key = cache.key(digest(unit), outside, target.capability, target.needs_cuda_12)
     entries = {name: f"{unit.kernel.name}-{key}.{name}.cubin" for name in allowed()}
-    for entry in entries.values():
-        if code := cache.read(entry):
-            return code
+    return entries, next(filter(None, map(cache.read, entries.values())), None)
+
+
+def cubin(unit: Unit, target: Target) -> bytes:
+    """The unit's machine code."""
+    earlier = _looked_up.pop((unit, target), None)
+    entries, code = earlier or _look_up(unit, target)
+    if code:
+        return code
     faults = []
     # nvcc can be present and still fail, as it does beside a gcc that is too new for it.
     for compiler in usable(target):

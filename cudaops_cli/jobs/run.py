@@ -1,27 +1,27 @@
 """An operation from file to file, and the checks of its result."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from cudaops_cli import execute
+from cudaops_cli import execute, families
 from cudaops_cli.errors import notice
 from cudaops_cli.files import FileName, output, tensors
 from cudaops_cli.files.raw import Layout, RawTensor
 from cudaops_cli.files.source import Source
 from cudaops_cli.files.tensors import Input, Writer, WrongResultError
-from cudaops_cli.jobs import streaming
+from cudaops_cli.jobs import batches, streaming
+from cudaops_cli.jobs.batches import Progress, silent
 from cudaops_cli.judge.rule import Rule
 from cudaops_cli.ops.declaration import Call, Operation, Options
 from cudaops_cli.ops.placement import Placement
+from cudaops_cli.ops.problems import Problem
 from cudaops_cli.runtime import early_init
 from cudaops_cli.runtime.device import Device
 
 if TYPE_CHECKING:
     from cudaops_cli.judge.report import Report
-
-from cudaops_cli import families
-from cudaops_cli.jobs import batches
-from cudaops_cli.jobs.batches import Progress, silent
 
 
 class Checks(NamedTuple):
@@ -71,19 +71,20 @@ def run(
             tensors.create_result(call, target, inputs=reads, read_back=checks is not None)
         )
 
+        job = cache(partial(_job, given, writer))
+
         def compute(gpu: Device | None, reason: str | None) -> tuple[Placement, str]:
             if reason:
                 notice(f"running on the CPU: {reason}")
             if checks or not gpu:
                 early_init.give_up()
             chosen = place._replace(backend="cuda" if gpu else "cpu")
-            if given.source and writer.layout:
-                finest = op.finest(call)
-                return chosen, _run_raw(gpu, finest, given.source, writer.file, chosen, progress)
-            return chosen, _run_in_batches(given, writer, chosen, progress)
+            if gpu and given.source and (streamed := job()):
+                return chosen, _stream(gpu, streamed, given.source, writer.file, chosen, progress)
+            return chosen, _run_in_batches(*_finest(given, writer), chosen, progress)
 
         if early_init.holds():  # Another thread is still making the context.
-            execute.import_ahead(call, place)
+            execute.prepare_ahead(_problems(call, job()), place)
         place, ran = execute.placed(place, compute)
         reports = _compare(given, writer, answer, checks, place) if checks else {}
     return Outcome(call, place.backend, ran, reports)
@@ -99,30 +100,29 @@ def _run_in_batches(given: Input, writer: Writer, place: Placement, progress: Pr
     return families.joined(ran)
 
 
-def _run_raw(
-    gpu: Device | None,
-    call: Call,
-    source: Source,
-    target: output.Output,
-    place: Placement,
-    progress: Progress,
-) -> str:
-    if gpu and call.batch:
-        return _stream(gpu, call, source, target, place, progress)
-    writer = Writer(target, "raw", call.outputs, Layout.of_result(call))
-    return _run_in_batches(Input.of_raw(call, source), writer, place, progress)
+def _finest(given: Input, writer: Writer) -> tuple[Input, Writer]:
+    """From raw file to raw file, the same bytes as the most entries that they can be cut into."""
+    if not (given.source and writer.layout):
+        return given, writer
+    call = given.call.op.finest(given.call)
+    finer = Writer(writer.file, "raw", call.outputs, Layout.of_result(call))
+    return Input.of_raw(call, given.source), finer
 
 
-def _stream(
-    gpu: Device,
-    call: Call,
-    source: Source,
-    target: output.Output,
-    place: Placement,
-    progress: Progress,
-) -> str:
-    """The bytes pass through pinned buffers and are never arrays."""
-    total, done = call.batch or 1, 0
+def _problems(call: Call, job: streaming.Job | None) -> Iterable[Problem]:
+    """What the GPU will be asked for first."""
+    if job:
+        return streaming.problems(job).values()
+    return [batches.part(call, next(batches.ranges(call, batches.GPU_BYTES, silent))).problem]
+
+
+def _job(given: Input, writer: Writer) -> streaming.Job | None:
+    """The run as a stream, if it is one from a raw file of entries to another."""
+    if not ((source := given.source) and writer.layout):
+        return None
+    call = given.call.op.finest(given.call)
+    if not call.batch:
+        return None
     places = Layout.of_input(call).places
     batched = {name: at for name, at in places.items() if call.op.tensor(name).batched}
     if call.op.raw.interleaved:
@@ -130,13 +130,25 @@ def _stream(
         records = [streaming.Records(min(at.offset for at in batched.values()), sizes)]
     else:
         records = [streaming.Records(at.offset, {n: at.entry_bytes}) for n, at in batched.items()]
-    job = streaming.Job(
-        entries=total,
+    return streaming.Job(
+        entries=call.batch,
         problem=lambda count: call.with_batch(count).problem,
         inputs=records,
         outputs={name: at.entry_bytes for name, at in Layout.of_result(call).places.items()},
         shared={n: RawTensor(source, at)[()] for n, at in places.items() if n not in batched},
     )
+
+
+def _stream(
+    gpu: Device,
+    job: streaming.Job,
+    source: Source,
+    target: output.Output,
+    place: Placement,
+    progress: Progress,
+) -> str:
+    """The bytes pass through pinned buffers and are never arrays."""
+    total, done = job.entries, 0
 
     def advance(count: int) -> None:
         nonlocal done

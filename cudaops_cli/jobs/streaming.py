@@ -50,6 +50,12 @@ class Job:
     outputs: Mapping[str, int]  # The output is one stretch of such records.
     shared: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Inputs of every entry.
 
+    @property
+    def entry_bytes(self) -> dict[str, int]:
+        """The bytes that one entry has in each tensor."""
+        sizes = {name: size for records in self.inputs for name, size in records.sizes.items()}
+        return {**sizes, **self.outputs}
+
 
 def stream(
     gpu: Device,
@@ -73,6 +79,13 @@ def chunk_entries(entries: int, entry_bytes: int) -> set[int]:
     """How many entries a job's chunks have: the last may have fewer than the others."""
     step = ceil_div(entries, ceil_div(entries, max(1, CHUNK_BYTES // entry_bytes)))
     return {step, entries % step or step}
+
+
+def problems(job: Job) -> dict[int, Problem]:
+    """What the job's chunks will ask of the GPU, by their count of entries."""
+    job, _ = _keep_interleaved(job)
+    counts = chunk_entries(job.entries, sum(job.entry_bytes.values()))
+    return {count: job.problem(count) for count in counts}
 
 
 class _AbandonedError(Exception):
@@ -122,19 +135,14 @@ class _Run:
     ) -> None:
         self._gpu, self._memory = gpu, memory
         self._read, self._write, self._progress = read, write, progress
-        job, self._starts = _keep_interleaved(job)
-        self._job = job
-
-        entry = {name: size for records in job.inputs for name, size in records.sizes.items()}
-        entry |= job.outputs
-        counts = chunk_entries(job.entries, sum(entry.values()))
-        self._step = max(counts)
-        self._chunks = ceil_div(job.entries, self._step)
         self._programs = {
-            count: execute.program(gpu, job.problem(count), family) for count in counts
+            count: execute.program(gpu, problem, family) for count, problem in problems(job).items()
         }
+        self._job, self._starts = _keep_interleaved(job)
+        self._step = max(self._programs)
+        self._chunks = ceil_div(job.entries, self._step)
 
-        self._sizes = {name: self._step * size for name, size in entry.items()}
+        self._sizes = {name: self._step * size for name, size in self._job.entry_bytes.items()}
         for program in self._programs.values():
             for name, size in program.plan.scratch.items():
                 self._sizes[name] = max(size, self._sizes.get(name, 0))

@@ -247,6 +247,23 @@ def test_a_cached_run_imports_nothing_once_the_context_is_ready(machine, cli, sp
     assert cached == []
 
 
+LATE_LOOKUPS = """
+from cudaops_cli.jit import cache
+from cudaops_cli.runtime import device
+get, read, opened = device.get, cache.read, []
+device.get = lambda place: opened.append(place) or get(place)
+cache.read = lambda name: print("late" if opened else "early", flush=True) or read(name)
+"""
+
+
+@pytest.mark.parametrize("suffix", ["bin", "safetensors"])
+def test_kernels_are_read_before_the_context_is_awaited(machine, cli, spawn, suffix):
+    cli(f"gen flash-attn in.{suffix} --shape 131,128,32")
+    how = {"prelude": LATE_LOOKUPS, "env": machine | {"STUB_SILENT": "1"}}
+    _, cached = (spawn(f"flash-attn in.{suffix} out.{suffix} --backend cuda", **how) for _ in "12")
+    assert set(cached.out.split()) == {b"early"}
+
+
 def test_a_forked_child_uses_the_cpu(machine):
     parent, child = events(
         machine | {"STUB_SILENT": "1"},

@@ -31,11 +31,13 @@ __device__ __forceinline__ void row_maxima(float (&maxima)[2], Term term) {
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(SharedStorage& shared, const Params& params, Head head,
-                                      const Sequence& sequence)
-      : shared_(shared), params_(params), head_(head), sequence_(sequence) {}
+                                      const Sequence& sequence, int phase)
+      : shared_(shared), params_(params), head_(head), sequence_(sequence), phase_(phase) {}
 
-  // Returns whether this thread found that the head cannot be trusted.
-  __device__ __forceinline__ bool run() {
+  // Calls refill() once it is done with K, V and Q. Returns whether this thread found that
+  // the head cannot be trusted.
+  template <class Refill>
+  __device__ __forceinline__ bool run(Refill refill) {
     Scores p, ds;
     differentiate(p, ds);
     Weights ds_pieces;
@@ -48,6 +50,7 @@ class Consumer {
     const Descale of_dk(largest.x + v_exponent_, params_.shape.scale);
     const Descale of_dv(largest.y, kDropout ? params_.shape.dropout.rescale : 1);
     ptx::wgmma_wait<kChains>();
+    refill();
     store(params_.dk, total(dk), sequence_.keys, params_.shape.head_dim, {of_dk, of_dk});
     ptx::wgmma_wait<0>();
     store(params_.dv, total(dv), sequence_.keys, params_.shape.value_dim, {of_dv, of_dv});
@@ -110,7 +113,7 @@ class Consumer {
     const Mask mask(shape, Dropout(shape.dropout, head_.entry), head_, top_, 0,
                     walk.kinds(top_ / kSlabRows));
     OperandA<Element, kHeadDim> q, d_o;
-    ptx::mbarrier_wait(&shared_.queries_full, 0);
+    ptx::mbarrier_wait(&shared_.q_full, phase_);
     take_rows(q, shared_.q, q_exponents_);
     float gain[2] = {shape.scale, shape.scale};
     if constexpr (kSplit) {
@@ -125,6 +128,7 @@ class Consumer {
       }
     }
     start_dots(p, q, shared_.keys_and_values[0]);
+    ptx::mbarrier_wait(&shared_.do_full, phase_);
     take_rows(d_o, shared_.d_o, do_exponents_);
     ptx::wgmma_wait<0>();
     ptx::pin_registers(p);
@@ -274,8 +278,8 @@ class Consumer {
       const int query = top_ + layout.row(r);
       const int width = query < shape.queries ? shape.keys - layout.column() : 0;
       const Descale descale(do_exponents_[r] + v_exponent_);
-      Bias* line =
-          params_.ds + (int64_t(blockIdx.x) * shape.queries + query) * shape.keys + layout.column();
+      const int64_t row = int64_t(head_.among(shape.heads)) * shape.queries + query;
+      Bias* line = params_.ds + row * shape.keys + layout.column();
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i)
         if (row_of(i) == r && column_of(i) < width)
@@ -288,6 +292,7 @@ class Consumer {
   const Params& params_;
   const Head head_;
   const Sequence& sequence_;
+  const int phase_;  // Of the barriers at which the tiles arrive.
   const int top_ = kConsumers > 1 ? warp_index() / 4 * kSlabRows : 0;
   bool sees_key_[2];
 

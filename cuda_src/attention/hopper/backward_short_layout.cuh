@@ -41,5 +41,5 @@ struct SharedStorage {
   ScaleMetadata metadata[2];
   SplitExchange exchanges[2];
   int2 exponents[kThreads / kWarp];
-  ptx::Mbarrier keys_full, queries_full;
+  ptx::Mbarrier keys_full, q_full, do_full;
 };

@@ -54,7 +54,8 @@ def plan(problem: AttentionBackward, traits: Traits) -> Plan:
     pair_bytes, weight_bytes = rows * sum(dims.row_bytes), rows * rows * dims.item_bytes
     shared_bytes = pair_bytes + max(pair_bytes, weight_bytes) + weight_bytes + 1024
     masks.pack(steps, forward, masks.BY_QUERY)
-    steps.add(Launch(kernel, (heads,), 128 * consumers, fields, shared_bytes))
+    grid = min(heads, blocks * traits.multiprocessors) if blocks < 4 else heads
+    steps.add(Launch(kernel, (grid,), 128 * consumers, fields, shared_bytes))
     if not split:
         masks.reduce_dmask(steps, problem, traits)
         return steps.plan("hopper", "short")

@@ -24,6 +24,7 @@ struct RowBlock {
   static_assert(kRows % kPassRows == 0);
 
   float x[kPasses][8];
+  bool one_row;  // Whether the tensor ends after the first.
 
   static __device__ __forceinline__ int row(int pass) {
     return pass * kPassRows + threadIdx.x / kRowLanes;
@@ -33,7 +34,8 @@ struct RowBlock {
   // Loads the rows from `first` on, with zeros past the last row and channel.
   template <class T>
   __device__ __forceinline__ RowBlock(const Tensor<const T>& tensor, Head head, const Rows& rows,
-                                      int first, int channels) {
+                                      int first, int channels)
+      : one_row(rows.count - first == 1) {
     constexpr int kItems = kVectorItems<T>;
 #pragma unroll
     for (int i = 0; i < 8 * kPasses; i += kItems) {
@@ -62,8 +64,7 @@ struct RowBlock {
   }
 
   // Writes the pieces under one scale. The whole block calls this, with votes that are not in use.
-  // A channel, or with kRowsToo a row, underflows if it is not zero and lies wholly below the
-  // range.
+  // With kRowsToo, a row that is not zero and lies wholly below the range underflows too.
   template <bool kRowsToo>
   __device__ __forceinline__ ScaleMetadata split_to(float* scratch, SplitVotes& votes) const {
     const unsigned lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
@@ -103,7 +104,10 @@ struct RowBlock {
     __syncthreads();
 #pragma unroll
     for (const auto& of_warp : votes.channels) found |= of_warp[lane];
-    const bool underflow = (found & ~(found >> 8) & 0xff) != 0 || least_row < top * kSplitRange;
+    const int weak = lanes_sum<kRowLanes>(__popc(found & ~(found >> 8) & 0xff));
+    const int strong = lanes_sum<kRowLanes>(__popc(found >> 8));
+    const bool underflow =
+        channels_underflow(weak, strong, one_row) || least_row < top * kSplitRange;
     return {scale, top, __syncthreads_or(underflow)};
   }
 };

@@ -48,12 +48,9 @@ struct TileScheduler {
     return index < count;
   }
 
-  // The same for this persistent block's n-th tile.
-  template <int kRows>
-  __device__ __forceinline__ bool find(unsigned n, WorkTile& work) const {
-    const int index =
-        run == 1 ? blockIdx.x + n * gridDim.x : (blockIdx.x + n / 2 * gridDim.x) * 2 + n % 2;
-    return find_at<kRows>(index, work);
+  // The index of this persistent block's n-th work tile.
+  __device__ __forceinline__ int index_of(unsigned n) const {
+    return run == 1 ? blockIdx.x + n * gridDim.x : (blockIdx.x + n / 2 * gridDim.x) * 2 + n % 2;
   }
 
   // A work tile's share of the tiles that its rows meet.

@@ -54,5 +54,12 @@ __device__ __forceinline__ SplitScale level_scale(float largest) {
 struct alignas(16) ScaleMetadata {
   SplitScale scale;
   float largest;  // The largest magnitude before scaling.
-  int underflow;  // Not zero if a channel that is not zero lies wholly below the split's range.
+  int underflow;  // Not zero if its channels underflow.
 };
+
+// A channel is weak if it is not zero but lies wholly below the split's range, and strong if it
+// reaches the range. In a tile of one row, a few weak ones are chance: among thousands of heads,
+// some single value is that small.
+__device__ __forceinline__ bool channels_underflow(int weak, int strong, bool one_row) {
+  return 4 * weak > (one_row ? strong : 0);
+}

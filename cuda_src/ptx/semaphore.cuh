@@ -36,9 +36,13 @@ __device__ __forceinline__ int semaphore_acquire(const int* counter) {
   return value;
 }
 
-// The same pair for data that ordinary stores and loads pass (sm_70).
+// The same for data that ordinary stores and loads pass (sm_70).
 __device__ __forceinline__ void store_release(int* counter, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ void add_release(int* counter, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
 __device__ __forceinline__ int load_acquire(const int* counter) {

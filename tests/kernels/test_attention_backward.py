@@ -15,6 +15,7 @@ from tests.kernels.attention_cases import (
     DEPTHS,
     FAMILIES,
     HARD_KINDS,
+    TENSOR_CORES,
     as_views,
     changed,
     check,
@@ -70,6 +71,16 @@ def test_lengths(gpu, family, length):
 @pytest.mark.parametrize("length", [1, 127, 129])
 def test_lengths_in_16_bits(gpu, family, variant, dtype, length):
     check(gpu, saved(case(f"1,{length},24", dtype)), family, variant)
+
+
+@each_of(SHORT_WAYS)
+@pytest.mark.parametrize("shape", ["B=5,H=2,N=70,d=32", "B=11,H=1,N=50,d=40"])
+def test_a_block_goes_on_to_further_short_heads(gpu, family, variant, dtype, shape):
+    many = saved(case(shape, dtype))
+    few_blocks = kernels.plans(many.call.problem, gpu.traits._replace(multiprocessors=2))
+    got = harness.run(gpu, many, next(x for x in few_blocks if x.variant == variant)).outputs
+    for name, x in check(gpu, many, family, variant).outputs.items():
+        assert got[name].tobytes() == x.tobytes()
 
 
 @each_of(SHORT_WAYS)
@@ -289,6 +300,16 @@ def test_what_the_split_cannot_hold_goes_to_the_portable_kernels(gpu, name, part
     for output, x in got.outputs.items():
         assert x[1, -1].tobytes() == portable[output][1, -1].tobytes()
         np.testing.assert_allclose(x, portable[output], atol=1e-4)
+
+
+@pytest.mark.parametrize("family", TENSOR_CORES)
+@pytest.mark.parametrize("name", ["q", "k", "v", "do"])
+@pytest.mark.parametrize(("channels", "held"), [(np.s_[7], True), (np.s_[1:], False)])
+def test_tiny_values_in_a_slab_of_one_row(gpu, family, name, channels, held):
+    """One of them is chance. Where most are, the others have set a scale that does not suit."""
+    tiny = case("1,129,32")
+    tiny.inputs[name][0, -1, channels] *= 1e-7
+    assert check(gpu, saved(tiny), family).ran == (family if held else "portable")
 
 
 @each_family

@@ -52,7 +52,7 @@ def test_it_leaves_odd_scales_to_the_portable_kernel(gpu):
     ("shape", "presplit"),
     [
         ("13600,128,32", False),
-        ("800,512,64", False),
+        ("2000,256,64", False),
         ("30,8192,32", True),
         ("100,2048,64", True),
         ("B=64,H=8,Nq=1,Nk=8192,d=64", False),
@@ -159,6 +159,13 @@ def test_zeros_need_no_fallback(gpu):
     zeros.inputs["q"][0] = zeros.inputs["k"][1] = zeros.inputs["v"][2] = 0
     zeros.inputs["v"][3, :, 5] = zeros.inputs["q"][4, 7] = 0
     assert who_ran(gpu, zeros) == {"hopper"}
+
+
+@pytest.mark.parametrize("length", [65, 129])
+def test_one_tiny_value_in_a_tile_of_one_row_needs_no_fallback(gpu, length):
+    chance = case(f"2,{length},64")
+    chance.inputs["v"][1, -1, 7] = 1e-7
+    assert who_ran(gpu, chance) == {"hopper"}
 
 
 def tiny_channel(q, k, v):

@@ -21,6 +21,7 @@
 //   CONSUMERS           2 to 4
 //   QUERY_IN_REGISTERS  or else in shared memory, where registers are short
 //   PRESPLIT            split_kv.cu has done the splitter's work, once for all blocks
+//   AHEAD_LOADS         unless 0, it may leave the later heads to split_ahead.cuh
 //
 // Memory bounds it up to about 128 keys. Past that, the tensor cores and the softmax compete for
 // the register file's ports, so their costs partly add, and every instruction for a score counts.
@@ -37,14 +38,15 @@ constexpr int kProducer = kConsumers, kSplitter = kConsumers + 1;
 constexpr int kWarpgroups = kConsumers + 1 + kSplitsHere;
 constexpr int kThreads = kWarpgroups * kWarpgroup;
 constexpr int kAllRegisters = 65536 / kThreads / 8 * 8 * kWarpgroups;
-constexpr int kProducerRegisters = !kMasked && !kRagged ? 24 : kConsumers == 2 ? 40 : 32;
+constexpr bool kLeanProducer = !kMasked && !kRagged && kAheadLoads <= 2;
+constexpr int kProducerRegisters = kLeanProducer ? 24 : kConsumers == 2 ? 40 : 32;
 constexpr int kSplitterValues = kKeys * stored_dim(kHeadDim) / kWarpgroup;
 constexpr int kSplitterRegisters = kSplitsHere ? kSplitterValues + 40 : 0;
 constexpr int kConsumerRegisters =
     (kAllRegisters - kProducerRegisters - kSplitterRegisters) / kConsumers / 8 * 8;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    attention_forward_hopper(const __grid_constant__ Params params) {
+    attention_forward_hopper(const __grid_constant__ PersistentParams params) {
   Ring& ring = *reinterpret_cast<SharedStorage*>(ptx::dynamic_shared());
   if (threadIdx.x == 0) {
     ring.full.init(1);
@@ -62,7 +64,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == kProducer) {
     ptx::release_registers<kProducerRegisters>();
-    if (__all_sync(kAllLanes, threadIdx.x % kWarpgroup < kWarp)) produce(ring, params);
+    if (__all_sync(kAllLanes, threadIdx.x % kWarpgroup < kWarp)) {
+      produce(ring, params);
+    } else if constexpr (kAheadLoads > 0) {
+      split_late_heads<kKeys, stored_dim(kHeadDim), kAheadLoads>(params.split_job,
+                                                                 params.common.shape);
+    }
   } else if (warpgroup == kSplitter) {
     if constexpr (kSplitsHere) {
       ptx::release_registers<kSplitterRegisters>();
@@ -71,8 +78,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   } else {
     ptx::claim_registers<kConsumerRegisters>();
     State state;
-    Work work;
-    for (int n = 0; work.find(params, n); ++n) Consumer(ring, params, state, warpgroup, work).run();
+    BlockWork work;
+    for (int n = 0; work.find(params, n); ++n)
+      Consumer(ring, params.common, state, warpgroup, work).run();
     wait_for_output();
   }
 }

@@ -34,7 +34,6 @@ struct Params {
   TileScheduler scheduler;
   const ScaleMetadata* metadata;  // With PRESPLIT.
   ForwardResults results;
-  int resident;  // forward_short.cu is told how many blocks run at once.
 };
 
 // A work tile: kQueries queries of one head, against one part of their keys.
@@ -42,12 +41,12 @@ struct Work : WorkTile {
   Sequence sequence;
   BlockRange tiles;
 
-  // Finds this block's n-th work tile, if it has one.
-  __device__ __forceinline__ bool find(const Params& params, int n) {
-    return params.scheduler.find<kQueries>(n, *this) && locate(params);
-  }
+  // Finds the work tile at `index` among all, and says whether there is one.
   __device__ __forceinline__ bool find_at(const Params& params, int index) {
-    return params.scheduler.find_at<kQueries>(index, *this) && locate(params);
+    if (!params.scheduler.find_at<kQueries>(index, *this)) return false;
+    sequence = Sequence::of<kRagged>(params.shape, head.entry);
+    tiles = params.scheduler.part_of(sequence.band().tiles_met<kKeys>(first_row, kQueries), *this);
+    return true;
   }
 
   // A short entry of a packed batch leaves some work tiles with nothing to do.
@@ -66,13 +65,6 @@ struct Work : WorkTile {
     const Head own = head.of_keys(shape);
     if constexpr (!kPresplit) return Corner::of(sequence.keys, own, tile * kKeys);
     return Corner::in_scratch(sequence.keys.scratch_row(own, shape.kv_heads) + tile * kKeys);
-  }
-
- private:
-  __device__ __forceinline__ bool locate(const Params& params) {
-    sequence = Sequence::of<kRagged>(params.shape, head.entry);
-    tiles = params.scheduler.part_of(sequence.band().tiles_met<kKeys>(first_row, kQueries), *this);
-    return true;
   }
 };
 

@@ -1,20 +1,22 @@
 // The warps of forward.cu that fill the ring: the producer and the splitter.
 #pragma once
 
-#include "attention/hopper/forward_layout.cuh"
+#include "attention/hopper/forward_schedule.cuh"
+#include "attention/hopper/split_ahead.cuh"
 #include "ptx/bulk.cuh"
 
 // Runs while the barriers are set up. The first K has the longest way to go, through the splitter.
-__device__ __forceinline__ void prefetch(const Params& params) {
-  Work work;
-  if (!kPresplit && !kRagged && work.find(params, 0))
+__device__ __forceinline__ void prefetch(const PersistentParams& all) {
+  const Params& params = all.common;
+  if (BlockWork work; !kPresplit && !kRagged && work.find(all, 0))
     prefetch_tile<KeyTile>(params.k, work.keys(params.shape, work.tiles.first));
   ptx::tma_prefetch_map(&params.q);
   ptx::tma_prefetch_map(&params.v);
   ptx::tma_prefetch_map(&params.o);
 }
 
-__device__ __forceinline__ void produce(Ring& ring, const Params& params) {
+__device__ __forceinline__ void produce(Ring& ring, const PersistentParams& all) {
+  const Params& params = all.common;
   // If every block filled its whole ring at once, each would wait longer for its first tiles.
   constexpr int kFirstLoads = 3;
   State producer, oldest;
@@ -36,12 +38,14 @@ __device__ __forceinline__ void produce(Ring& ring, const Params& params) {
   constexpr KeyTile* kAsKeys = nullptr;
   constexpr ValueTile* kAsValues = nullptr;
 
-  Work work;
-  for (int n = 0; work.find(params, n); ++n) {
+  BlockWork work;
+  for (int n = 0; work.find(all, n); ++n) {
     if (work.vacant()) continue;
 #pragma unroll 1
     for (int i = 0; i < kQueryStages; ++i)
       fill(kAsKeys, params.q, work.queries(i * kKeys), nullptr);
+    if constexpr (kAheadLoads > 0)
+      await_split(all.split_job, work.head.of_keys(params.shape).among(params.shape.kv_heads));
 #pragma unroll 1
     for (KeyWalk walk = work.walk(params.shape, work.tiles); walk.advance();) {
       const Corner corner = work.keys(params.shape, walk.tile());
@@ -54,12 +58,12 @@ __device__ __forceinline__ void produce(Ring& ring, const Params& params) {
 
 // Queries pass through untouched: the consumers split them as they read them.
 template <class AnyRing>  // As a template, it is not compiled for 16-bit tiles.
-__device__ __forceinline__ void split_tiles(AnyRing& ring, const Params& params) {
+__device__ __forceinline__ void split_tiles(AnyRing& ring, const PersistentParams& all) {
   State splitter;
-  Work work;
-  for (int n = 0; work.find(params, n); ++n) {
+  BlockWork work;
+  for (int n = 0; work.find(all, n); ++n) {
     if (work.vacant()) continue;
-    const int stages = 2 * work.walk(params.shape, work.tiles).count();
+    const int stages = 2 * work.walk(all.common.shape, work.tiles).count();
 #pragma unroll 1
     for (int i = -kQueryStages; i < stages; ++i) {
       const State state = splitter.next();

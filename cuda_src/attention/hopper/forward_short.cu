@@ -18,6 +18,11 @@ static_assert(kConsumers <= 2 && kStages == 2, "the stages are K and V");
 constexpr int kThreads = kConsumers * kWarpgroup;
 constexpr ptx::Reuse kReuse = ptx::Reuse::kUnlikely;
 
+struct ShortParams {
+  Params common;
+  int resident;  // So many blocks run at once.
+};
+
 struct SharedStorage : Ring {
   StageBarriers<kConsumers> queries_full;
 };
@@ -65,8 +70,9 @@ __device__ __forceinline__ void await_keys(Storage& shared, int consumer) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4 / kConsumers)
-    attention_forward_short(const __grid_constant__ Params params) {
+    attention_forward_short(const __grid_constant__ ShortParams all) {
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(ptx::dynamic_shared());
+  const Params& params = all.common;
   ptx::wait_for_prior_grid();
   Work work;
   work.find_at(params, blockIdx.x);
@@ -89,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4 / kConsumers)
   const int consumer = kConsumers > 1 ? __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0) : 0;
   await_keys(shared, consumer);
   shared.queries_full.wait({consumer});
-  if (threadIdx.x % kWarpgroup == 0) prefetch(params, blockIdx.x + params.resident, consumer);
+  if (threadIdx.x % kWarpgroup == 0) prefetch(params, blockIdx.x + all.resident, consumer);
   __syncwarp();
   State state;
   Consumer(shared, params, state, consumer, work).run_short();

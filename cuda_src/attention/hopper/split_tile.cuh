@@ -70,7 +70,10 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, ScaleMe
       if (x[r][c] != 0) nonzero |= 1u << c;
       if (fabsf(x[r][c]) >= top * kSplitRange) strong |= 1u << c;
     }
-    underflow = __reduce_or_sync(kAllLanes, nonzero) & ~__reduce_or_sync(kAllLanes, strong);
+    const bool one_row = __popc(__ballot_sync(kAllLanes, nonzero != 0)) == 1;
+    strong = __reduce_or_sync(kAllLanes, strong);
+    const unsigned weak = __reduce_or_sync(kAllLanes, nonzero) & ~strong;
+    underflow = channels_underflow(__popc(weak), __popc(strong), one_row);
   }
   if (lane == 0) {
     // Each warp has a byte of the flag.

@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     keys: int
     parts: int
     presplit: bool
+    late_heads: int = 0  # The pre-pass leaves the last so many key heads to the kernel.
 
     @classmethod
     def cut(cls, problem: Attention, rows: int, keys: int, presplit: bool, blocks: int) -> "Tiling":
@@ -70,10 +71,26 @@ class Tiling(NamedTuple):
         steps.add(portable.fallback(problem, traits))
         return steps.plan(family, variant, "fallback")
 
+    def split_job(self) -> Struct:
+        """A `struct SplitJob`. It has no buffers unless K and V are split beforehand."""
+        problem, tensors = self.problem, params.tensors(self.problem)
+        early = problem.batch * problem.kv_heads - self.late_heads
+
+        def buffer(name: str) -> Pointer:
+            return Pointer(name if self.presplit else None)
+
+        return {
+            "tiles": divisor_of(ceil_div(problem.keys, self.keys) if self.presplit else 1),
+            **{name: tensors[name] if self.presplit else params.tensor(None) for name in "kv"},
+            **{name: buffer(name) for name in ("split_k", "split_v", "metadata")},
+            "early_heads": early if self.presplit else 0,
+            "late_heads": self.late_heads,
+            "counters": buffer("split_counters"),
+        }
+
     def _split_kv(self, steps: Steps) -> None:
         problem, stored = self.problem, self.dims.stored
-        side, tensors = Side.of(problem, keys=True), params.tensors(problem)
-        tiles = ceil_div(problem.keys, self.keys)
+        side = Side.of(problem, keys=True)
         kernel = Kernel.of(
             "attention/split_kv.cu",
             "attention_split_kv",
@@ -81,17 +98,14 @@ class Tiling(NamedTuple):
             HEAD_DIM=stored.head,
             VALUE_DIM=stored.value,
         )
-        fields: Struct = {
-            "shape": params.shape(problem),
-            "tiles": divisor_of(tiles),
-            **{name: tensors[name] for name in "kv"},
-            **{name: Pointer(name) for name in ("split_k", "split_v", "metadata")},
-        }
+        fields: Struct = {"shape": params.shape(problem), "job": self.split_job()}
+        tasks = 2 * (side.all_heads - self.late_heads) * ceil_div(problem.keys, self.keys)
         steps.add(
-            Launch(kernel, (2 * side.all_heads * tiles,), _SPLITTING_THREADS, fields),
+            Launch(kernel, (tasks,), _SPLITTING_THREADS, fields),
             split_k=4 * side.scratch_rows * stored.head,
             split_v=4 * side.scratch_rows * stored.value,
             metadata=2 * side.scratch_rows // self.keys * METADATA_BYTES,
+            split_counters=4 * (self.late_heads + 1),
         )
 
     def _combine(self, steps: Steps, slabs: int) -> None:

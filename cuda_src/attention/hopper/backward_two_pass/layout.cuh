@@ -60,7 +60,8 @@ struct Work : WorkTile {
   // Moves to this block's next work tile that has rows, if there is one.
   __device__ __forceinline__ bool advance(const Params& params) {
     do {
-      if (!params.scheduler.find<kWorkRows>(taken++, *this)) return false;
+      const TileScheduler& scheduler = params.scheduler;
+      if (!scheduler.find_at<kWorkRows>(scheduler.index_of(taken++), *this)) return false;
       sequence = Sequence::of<kRagged>(params.shape, head.entry);
     } while (kRagged && first_row >= own().extent());
     return true;

@@ -17,6 +17,7 @@ inline void semaphore_release(int* counter, int value) {
 inline int semaphore_acquire(const int* counter) { return *counter; }
 
 inline void store_release(int* counter, int value) { semaphore_release(counter, value); }
+inline void add_release(int* counter, int value) { *counter += value; }
 inline int load_acquire(const int* counter) { return semaphore_acquire(counter); }
 
 }  // namespace ptx

@@ -146,7 +146,10 @@ def _launch(backward: Backward, config: Config, traits: Traits, by_key: bool) ->
     tile_bytes = (streamed + config.own_stages * rows) * sum(backward.dims.row_bytes)
     tile_bytes += 4 * 4 * SLAB * config.step if config.slices > 1 else 0  # The shares of S and dP.
     small_bytes = (streamed if by_key else 16) * TERM_BYTES + _BOOKKEEPING_BYTES
-    blocks = min(ceil_div(count, run), traits.multiprocessors)
+    most = traits.multiprocessors
+    blocks = min(ceil_div(count, run), most)
+    if run == 1 and count > most:
+        blocks = params.even_blocks(own, rows, most)
     threads, shared_bytes = 128 * (config.consumers + 1), round_up(tile_bytes + small_bytes, 1024)
     return Launch(kernel, (blocks,), threads, fields, shared_bytes, dependent=True)
 

@@ -1,69 +1,16 @@
-"""Attention on Hopper's tensor cores: with which tiles, and in which launch."""
+"""Attention on Hopper's tensor cores: which kernel takes a problem, and its launch."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from cudaops_cli.kernels.attention import forward_steps, params
 from cudaops_cli.kernels.attention.forward_steps import Tiling
+from cudaops_cli.kernels.attention.hopper.forward_configs import Config, configs
+from cudaops_cli.kernels.attention.hopper.forward_schedule import Schedule
 from cudaops_cli.kernels.attention.hopper.tensors import can_map, scratch_map, tensor_map
 from cudaops_cli.kernels.attention.params import SLAB, Dims
 from cudaops_cli.ops.problems import Attention
-from cudaops_cli.plan import Kernel, Launch, Plan, Struct, Traits, ceil_div
+from cudaops_cli.plan import Kernel, Launch, Plan, Struct, Traits
 
-
-class Config(NamedTuple):
-    """The choices that forward.cu leaves to the plan, and their cost."""
-
-    keys: int
-    consumers: int
-    query_in_registers: bool
-    presplit: bool
-    tile_time: float = 0  # Microseconds that a block takes for a tile of keys, fitted on an H200.
-    work_time: float = 0  # Microseconds to begin and end a work tile.
-
-
-# By the size of an element and the stored channels of K.
-_CONFIGS = {
-    (4, 32): (
-        Config(128, 2, True, False, 1.75, 1.3),
-        Config(128, 3, False, False, 2.41, 0.9),
-        Config(128, 3, True, True, 2.07, 0.8),
-        Config(64, 4, False, False, 1.65, 1.95),
-        Config(128, 4, False, True, 2.63, 2.3),
-    ),
-    (4, 64): (
-        Config(128, 2, True, False, 3.0, 1.5),
-        Config(128, 2, True, True, 2.3, 1.3),
-        Config(128, 3, False, True, 3.15, 2.0),
-        Config(64, 3, False, False, 2.25, 2.0),
-    ),
-    (4, 128): (Config(64, 2, False, False, 3.2, 3.0), Config(64, 2, True, True, 2.05, 2.6)),
-    (4, 192): (Config(32, 2, False, True),),
-    (4, 256): (Config(32, 2, False, True),),
-    (2, 32): (Config(128, 3, False, False, 1.17, 1.4),),
-    (2, 64): (
-        Config(128, 2, True, False, 1.07, 1.5),
-        Config(128, 3, False, False, 1.37, 2.2),
-        Config(64, 4, False, False, 0.92, 2.5),
-    ),
-    (2, 128): (Config(128, 2, True, False, 1.45, 2.0),),
-    (2, 192): (Config(128, 2, False, False),),
-    (2, 256): (Config(64, 2, False, False, 1.33, 3.0),),
-}
-# A mask, lengths or dropout need registers of their own, and a tile of a bias needs many.
-_ROOMY_CONFIGS = {
-    (4, 32): (Config(128, 2, True, False, 1.75, 1.3), Config(128, 2, True, True, 1.5, 1.2)),
-    (4, 64): (Config(64, 2, True, False, 1.6, 1.5), Config(128, 2, True, True, 2.3, 1.3)),
-    (4, 128): (Config(64, 2, False, True, 2.3, 2.6), Config(32, 2, False, False, 1.8, 3.0)),
-    (2, 32): (Config(128, 2, True, False),),
-    (2, 64): (Config(128, 2, True, False),),
-    (2, 128): (Config(128, 2, False, False),),
-    (2, 192): (Config(64, 2, False, False),),
-}
-
-# What the pre-pass costs: microseconds to start, and bytes of K and V in a microsecond.
-_PRESPLIT_START = 2.0
-_PRESPLIT_RATE = 1.9e6
 _TILE_BYTES = 224 * 1024  # All of a block's tiles.
 _BOOKKEEPING_BYTES = 3072
 _WARP_ROWS = 16
@@ -78,67 +25,29 @@ def plans(problem: Attention, traits: Traits) -> Iterator[Plan]:
     problem = forward_steps.fold_groups(problem)
     if short := _short_config(problem):
         yield _short_plan(problem, short, traits)
-    for config in sorted(_configs(problem), key=lambda x: _time(problem, x, traits)):
-        yield plan(problem, config, traits)
+    schedules = [Schedule.of(problem, config, traits) for config in configs(problem)]
+    for schedule in sorted(schedules, key=lambda x: x.time):
+        yield plan(schedule, traits)
 
 
-def plan(problem: Attention, config: Config, traits: Traits) -> Plan:
-    """The persistent kernel with these tiles."""
-    tiling = _cut(problem, config, traits)
+def plan(schedule: Schedule, traits: Traits) -> Plan:
+    """The persistent kernel."""
+    config, tiling = schedule.config, schedule.tiling
     key_bytes, own_bytes = _tile_bytes(tiling)
     stages = (_TILE_BYTES - own_bytes) // key_bytes
-    uneven = problem.banded or problem.mask is not None
-    run = 2 if uneven and tiling.work_tiles > traits.multiprocessors else 1
-    runs = ceil_div(tiling.work_tiles, run)
-    splits_here = problem.dtype == "float32" and not config.presplit
-    launch = Launch(
-        _kernel(tiling, config, "forward", stages),
-        # The fewest blocks that end as soon as more would: each gets its first tiles sooner.
-        grid=(ceil_div(runs, ceil_div(runs, traits.multiprocessors)),),
-        threads=128 * (config.consumers + 1 + splits_here),
-        params={**_maps(tiling, config.keys), **tiling.fields(run), "resident": 0},
-        shared_bytes=stages * key_bytes + own_bytes + _BOOKKEEPING_BYTES,
-    )
+    splits_here = tiling.problem.dtype == "float32" and not config.presplit
+    macros = {**_macros(tiling, config, stages), "AHEAD_LOADS": schedule.ahead_loads}
+    kernel = Kernel.of("attention/hopper/forward.cu", "attention_forward_hopper", **macros)
+    fields: Struct = {
+        "common": {**_maps(tiling, config.keys), **tiling.fields(schedule.run)},
+        "last_wave": schedule.last_wave(),
+        "split_job": tiling.split_job(),
+    }
+    threads = 128 * (config.consumers + 1 + splits_here)
+    shared_bytes = stages * key_bytes + own_bytes + _BOOKKEEPING_BYTES
+    launch = Launch(kernel, (schedule.blocks,), threads, fields, shared_bytes)
     variant = f"{tiling.rows}x{config.keys}" + ", presplit" * config.presplit
     return tiling.plan("hopper", variant, launch, traits)
-
-
-def _configs(problem: Attention) -> tuple[Config, ...]:
-    stored = Dims.of(problem).stored
-    key = stored.item_bytes, stored.head
-    if not (problem.mask or problem.ragged or problem.dropout):
-        return _CONFIGS[key]
-    configs = _ROOMY_CONFIGS.get(key, _CONFIGS[key])
-    wide_bias = params.bias_type(problem) == "float32" and problem.dtype != "float32"
-    if wide_bias or (problem.mask and problem.ragged and problem.dropout):
-        return tuple(map(_narrowed, configs))
-    return configs
-
-
-def _narrowed(config: Config) -> Config:
-    """The config with at most 64 keys in a tile, where 128 would spill registers."""
-    keys = min(config.keys, 64)
-    return config._replace(keys=keys, tile_time=config.tile_time * keys / config.keys)
-
-
-def _cut(problem: Attention, config: Config, traits: Traits) -> Tiling:
-    rows = config.consumers * SLAB
-    return Tiling.cut(problem, rows, config.keys, config.presplit, traits.multiprocessors)
-
-
-def _time(problem: Attention, config: Config, traits: Traits) -> float:
-    """An estimate in microseconds, good enough to rank the configs."""
-    tiling = _cut(problem, config, traits)
-    rows = min(tiling.rows, problem.queries)
-    middle = (problem.queries - rows) // 2  # The first query of a typical work tile.
-    seen = min(middle + rows + problem.window_right, problem.keys) - max(
-        middle - problem.window_left, 0
-    )
-    tiles = ceil_div(max(seen, 0), config.keys * tiling.parts)
-    waves = ceil_div(tiling.work_tiles, traits.multiprocessors)
-    split_bytes = problem.batch * problem.kv_heads * problem.keys * sum(tiling.dims.row_bytes)
-    presplit = _PRESPLIT_START + split_bytes / _PRESPLIT_RATE if config.presplit else 0
-    return waves * (config.work_time + tiles * config.tile_time) + presplit
 
 
 def _short_config(problem: Attention) -> Config | None:
@@ -155,17 +64,21 @@ def _short_config(problem: Attention) -> Config | None:
 
 
 def _short_plan(problem: Attention, config: Config, traits: Traits) -> Plan:
-    tiling = _cut(problem, config, traits)
+    rows = config.consumers * SLAB
+    tiling = Tiling.cut(problem, rows, config.keys, False, traits.multiprocessors)
     key_bytes, own_bytes = _tile_bytes(tiling)
-    resident = 4 // config.consumers * traits.multiprocessors
+    macros = _macros(tiling, config, stages=2)
     launch = Launch(
-        _kernel(tiling, config, "forward_short", stages=2),
+        Kernel.of("attention/hopper/forward_short.cu", "attention_forward_short", **macros),
         grid=(tiling.work_tiles,),
         threads=128 * config.consumers,
-        params={**_maps(tiling, SLAB), **tiling.fields(), "resident": resident},
+        params={
+            "common": {**_maps(tiling, SLAB), **tiling.fields()},
+            "resident": 4 // config.consumers * traits.multiprocessors,
+        },
         shared_bytes=2 * key_bytes + own_bytes + 2048,
     )
-    return tiling.plan("hopper", f"{tiling.rows}x{config.keys}, short", launch, traits)
+    return tiling.plan("hopper", f"{rows}x{config.keys}, short", launch, traits)
 
 
 def _tile_bytes(tiling: Tiling) -> tuple[int, int]:
@@ -174,17 +87,15 @@ def _tile_bytes(tiling: Tiling) -> tuple[int, int]:
     return tiling.keys * row_bytes, tiling.rows * row_bytes
 
 
-def _kernel(tiling: Tiling, config: Config, stem: str, stages: int) -> Kernel:
-    return Kernel.of(
-        f"attention/hopper/{stem}.cu",
-        "attention_forward_hopper" if stem == "forward" else f"attention_{stem}",
+def _macros(tiling: Tiling, config: Config, stages: int) -> dict[str, int | str]:
+    return {
         **params.macros(tiling.problem, tiling.dims),
-        KEYS=config.keys,
-        STAGES=stages,
-        CONSUMERS=config.consumers,
-        QUERY_IN_REGISTERS=config.query_in_registers,
-        PRESPLIT=config.presplit,
-    )
+        "KEYS": config.keys,
+        "STAGES": stages,
+        "CONSUMERS": config.consumers,
+        "QUERY_IN_REGISTERS": config.query_in_registers,
+        "PRESPLIT": config.presplit,
+    }
 
 
 def _maps(tiling: Tiling, query_rows: int) -> Struct:

@@ -7,6 +7,7 @@
 #include "attention/mask.cuh"
 #include "common/reduce.cuh"
 #include "ptx/math.cuh"
+#include "ptx/warp.cuh"
 
 // Whether the pass by query sums each row of P and dS, to correct the terms with.
 constexpr bool kCorrects = kSplit || kBiased;

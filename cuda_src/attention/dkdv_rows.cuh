@@ -79,7 +79,8 @@ class DkDvRows {
     if (!(dk_size + dv_size < INFINITY) || (kSplit && scales_.underflow))
       atomicMax(&check.raised, 1);
     if constexpr (kSplit) {
-      const float values[] = {lanes_max(dk_size), dk_descale_, lanes_max(dv_size), dv_descale_};
+      const float values[] = {ptx::warp_largest(dk_size), dk_descale_, ptx::warp_largest(dv_size),
+                              dv_descale_};
       const int lane = threadIdx.x % kWarp;
       const float mine = lane < 2    ? (lane ? values[1] : values[0])
                          : lane == 2 ? values[2]

@@ -73,7 +73,8 @@ class DqRows {
         sequence_(sequence),
         head_(head),
         first_(first_query),
-        key_row_(opaque(sequence.keys.scratch_row(head.of_keys(shape), shape.kv_heads))),
+        key_row_(kSplit ? opaque(sequence.keys.scratch_row(head.of_keys(shape), shape.kv_heads))
+                        : 0),
         dropout_(shape.dropout, head.entry) {}
 
   __device__ __forceinline__ int64_t scratch_row() const {
@@ -152,7 +153,7 @@ class DqRows {
         dq.sums[i] = fmaf(-errors[row_of(i)] * mean_key.descale, mean_key.sums[i], dq.sums[i]);
       check_range();
       report_correction(errors);
-      bounds = {lanes_max(bounds.w), lanes_max(bounds.ds)};
+      bounds = {ptx::warp_largest(bounds.w), ptx::warp_largest(bounds.ds)};
     }
     return bounds;
   }
@@ -181,7 +182,7 @@ class DqRows {
 
   // The sums lack the scale of each row of dO, and so may leave float32's range where dQ does not.
   __device__ __forceinline__ void check_range() const {
-    const float ds = lanes_max(fmaxf(ds_bounds_[0], ds_bounds_[1]));
+    const float ds = ptx::warp_largest(fmaxf(ds_bounds_[0], ds_bounds_[1]));
     const bool vanishes = ds > 0 && mean_key.descale > FLT_MIN && ds * mean_key.descale < 0x1p-120f;
     if (vanishes || scales.underflow || !(dq.magnitude() < INFINITY)) atomicMax(&check().raised, 1);
     __syncwarp();
@@ -200,7 +201,7 @@ class DqRows {
       const float largest = errors[r] * mean_key.descale * means[r];
       correction = fmaxf(correction, fabsf(largest * shape_.scale * terms.weights[r]));
     }
-    const float values[] = {lanes_max(size), lanes_max(correction)};
+    const float values[] = {ptx::warp_largest(size), ptx::warp_largest(correction)};
     const int lane = threadIdx.x % kWarp;
     if (lane < 2) atomicMax(&check().dq_size + lane, bit_cast<int>(lane ? values[1] : values[0]));
     __syncwarp();

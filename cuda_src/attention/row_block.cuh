@@ -8,6 +8,7 @@
 #include "common/reduce.cuh"
 #include "common/vector.cuh"
 #include "mma/split.cuh"
+#include "ptx/warp.cuh"
 
 constexpr int kPrepassThreads = 256;
 
@@ -79,7 +80,7 @@ struct RowBlock {
     }
 #pragma unroll
     for (float size : channels) top = fmaxf(top, size);
-    top = lanes_max(top);
+    top = ptx::warp_largest(top);
     if (lane == 0) votes.largest[warp] = top;
     __syncthreads();
 #pragma unroll

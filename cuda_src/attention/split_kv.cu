@@ -1,6 +1,8 @@
 // The pre-pass for float32: splits each tile of K and of V once, so that the many blocks of the
 // forward pass that read it need not. One block takes one tile of either. Bound by memory.
 //
+// If it leaves the later heads to hopper/split_ahead.cuh, it clears the counters for that.
+//
 // Macros: KEYS, the rows of a tile; HEAD_DIM and VALUE_DIM, the channels of a row in scratch.
 #include "attention/row_block.cuh"
 #include "attention/split_job.cuh"

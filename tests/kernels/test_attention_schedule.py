@@ -6,7 +6,7 @@ import pytest
 from cudaops_cli import kernels
 from cudaops_cli.kernels.attention.hopper import forward
 from cudaops_cli.kernels.attention.hopper.forward_configs import configs
-from cudaops_cli.kernels.attention.hopper.forward_schedule import Schedule
+from cudaops_cli.kernels.attention.hopper.forward_schedule import LastWave, Schedule
 from tests.kernels import harness
 from tests.kernels.attention_cases import as_views, with_mask
 
@@ -37,7 +37,7 @@ def outcome(gpu, case, schedule):
 
 def who_ran_with_late_heads(gpu, case, count):
     """Assert that splitting so many heads late changes nothing, in each kernel that can."""
-    able = [x for x in schedules(case.call.problem, gpu.traits) if x.ahead_loads]
+    able = [x for x in schedules(case.call.problem, gpu.traits) if x.config.presplit]
     early = [outcome(gpu, case, with_late_heads(x, 0)) for x in able]
     assert [outcome(gpu, case, with_late_heads(x, count)) for x in able] == early
     return {ran for ran, _ in early}
@@ -95,11 +95,24 @@ def test_a_shared_last_wave(gpu, dtype, queries):
     uneven = case(f"B=7,Nq={queries},Nk=140,d=40", dtype)
     cards = [gpu.traits._replace(multiprocessors=count) for count in range(3, 14)]
     every = [x for card in cards for x in schedules(uneven.call.problem, card)]
-    shared = {(x.config, x.last_slabs): x for x in every if x.last_slabs < x.config.consumers}
+    shared = {(x.config, x.last_wave.blocks): x for x in every if x.last_wave.tiles}
     assert {config for config, _ in shared} == set(configs(uneven.call.problem))
     for schedule in shared.values():
-        whole = schedule._replace(last_slabs=schedule.config.consumers)
+        whole = schedule._replace(last_wave=LastWave(0, 1))
         assert outcome(gpu, uneven, schedule) == outcome(gpu, uneven, whole)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"extras": ["bool-mask"]}])
+@pytest.mark.parametrize("queries", [100, 150])
+def test_a_shared_last_wave_of_short_heads(gpu, queries, options):
+    short = harness.case("flash-attn", f"B=5,H=1,Nq={queries},Nk=90,d=24", **options)
+    cards = (gpu.traits._replace(multiprocessors=count) for count in (4, 10))
+    shared, whole = (next(forward.plans(short.call.problem, card)) for card in cards)
+    assert "short" in shared.variant
+    assert shared.launches[-2].grid > whole.launches[-2].grid
+    first, second = (harness.run(gpu, short, plan) for plan in (shared, whole))
+    assert first.ran == second.ran == "hopper"
+    assert first.outputs["o"].tobytes() == second.outputs["o"].tobytes()
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,11 @@ POOLING = [
 ]
 WIDTHS = (3, 32, 1024, 8192, 50257, 262144, 2**21)
 PROBLEMS = {
-    "flash-attn": ATTENTION,
+    "flash-attn": [
+        *ATTENTION,
+        ("B=8,H=32,N=2048,d=64", {"extras": ["bool-mask"], "dropout": 0.1}),
+        ("B=8,H=32,N=2048,d=128", {"extras": ["mask"]}),
+    ],
     "flash-attn-bwd": [
         *ATTENTION,
         ("B=4,H=8,N=1024,d=64", {"extras": ["key-bias"], "return_dmask": True}),

@@ -13,6 +13,9 @@
 //   splitter   a warpgroup   float32 only: rewrites K and V in place as float16 pieces
 //   consumers  2 to 4 more   S = Q K^T, the online softmax, O += P V, with wgmma
 //
+// Where many blocks read the same keys, those are split once, through scratch memory, and there is
+// no splitter. The other three warps of the producer's warpgroup then do most of that work.
+//
 // In float32 each product is three, as mma/split.cuh explains. Where that lost something, or a
 // value is not finite, a fallback flag hands those 64 queries to portable/forward.cu.
 //
@@ -31,6 +34,13 @@
 
 static_assert(kStages >= 3, "a consumer may hold two stages while it waits for a third");
 
+constexpr int kAheadLoads = AHEAD_LOADS;
+
+struct PersistentParams {
+  Params common;
+  SplitJob split_job;  // With AHEAD_LOADS.
+};
+
 struct SharedStorage : Ring {};
 
 // The roles go by warpgroup. Registers move from the producer and the splitter to the consumers.
@@ -46,7 +56,8 @@ constexpr int kConsumerRegisters =
     (kAllRegisters - kProducerRegisters - kSplitterRegisters) / kConsumers / 8 * 8;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    attention_forward_hopper(const __grid_constant__ PersistentParams params) {
+    attention_forward_hopper(const __grid_constant__ PersistentParams all) {
+  const Params& params = all.common;
   Ring& ring = *reinterpret_cast<SharedStorage*>(ptx::dynamic_shared());
   if (threadIdx.x == 0) {
     ring.full.init(1);
@@ -65,10 +76,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (warpgroup == kProducer) {
     ptx::release_registers<kProducerRegisters>();
     if (__all_sync(kAllLanes, threadIdx.x % kWarpgroup < kWarp)) {
-      produce(ring, params);
+      produce(ring, params, all.split_job);
     } else if constexpr (kAheadLoads > 0) {
-      split_late_heads<kKeys, stored_dim(kHeadDim), kAheadLoads>(params.split_job,
-                                                                 params.common.shape);
+      split_late_heads<kKeys, stored_dim(kHeadDim), kAheadLoads>(all.split_job, params.shape);
     }
   } else if (warpgroup == kSplitter) {
     if constexpr (kSplitsHere) {
@@ -78,9 +88,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   } else {
     ptx::claim_registers<kConsumerRegisters>();
     State state;
-    BlockWork work;
-    for (int n = 0; work.find(params, n); ++n)
-      Consumer(ring, params.common, state, warpgroup, work).run();
+    Work work;
+    // The increment gives the loop one end. Without that, ptxas takes it for divergent.
+    for (int n = 0; work.find(params, n); ++n) Consumer(ring, params, state, warpgroup, work).run();
     wait_for_output();
   }
 }

@@ -27,6 +27,14 @@ using KeyWalk = TileWalk<kConsumers, kKeys, false>;
 // Named barriers: one for each warpgroup that splits, then one for each consumer.
 enum Barrier { kSplitBarrier = 1, kQueryBarrier = kSplitBarrier + 2 };
 
+// If the last wave would leave most multiprocessors idle, several blocks share each of its work
+// tiles.
+struct LastWave {
+  int first;       // The work tiles from this one on are shared.
+  Divisor blocks;  // So many share one.
+  int rows;        // Each takes at most so many of its queries.
+};
+
 struct Params {
   ptx::TensorMap q, k, v;  // With PRESPLIT, k and v are the output of split_kv.cu.
   ptx::TensorMap o;        // Its box is one warp's rows.
@@ -34,6 +42,7 @@ struct Params {
   TileScheduler scheduler;
   const ScaleMetadata* metadata;  // With PRESPLIT.
   ForwardResults results;
+  LastWave last_wave;
 };
 
 // A work tile: kQueries queries of one head, against one part of their keys.
@@ -41,11 +50,21 @@ struct Work : WorkTile {
   Sequence sequence;
   BlockRange tiles;
 
-  // Finds the work tile at `index` among all, and says whether there is one.
+  // Finds this persistent block's n-th work tile, if it has one.
+  __device__ __forceinline__ bool find(const Params& params, int n) {
+    return find_at(params, params.scheduler.index_of(n));
+  }
+
+  // In the last wave, `index` counts shares of work tiles.
   __device__ __forceinline__ bool find_at(const Params& params, int index) {
-    if (!params.scheduler.find_at<kQueries>(index, *this)) return false;
-    sequence = Sequence::of<kRagged>(params.shape, head.entry);
-    tiles = params.scheduler.part_of(sequence.band().tiles_met<kKeys>(first_row, kQueries), *this);
+    const LastWave& wave = params.last_wave;
+    const int past = index - wave.first;
+    if (kRagged || past < 0) return locate(params, index);
+    if (!locate(params, wave.first + past / wave.blocks)) return false;
+    // To this block, the head's queries seem to end with its share.
+    const int end = min(first_row + kQueries, sequence.queries.count);
+    first_row += past % wave.blocks * wave.rows;
+    sequence.queries.count = min(first_row + wave.rows, end);
     return true;
   }
 
@@ -65,6 +84,14 @@ struct Work : WorkTile {
     const Head own = head.of_keys(shape);
     if constexpr (!kPresplit) return Corner::of(sequence.keys, own, tile * kKeys);
     return Corner::in_scratch(sequence.keys.scratch_row(own, shape.kv_heads) + tile * kKeys);
+  }
+
+ private:
+  __device__ __forceinline__ bool locate(const Params& params, int index) {
+    if (!params.scheduler.find_at<kQueries>(index, *this)) return false;
+    sequence = Sequence::of<kRagged>(params.shape, head.entry);
+    tiles = params.scheduler.part_of(sequence.band().tiles_met<kKeys>(first_row, kQueries), *this);
+    return true;
   }
 };
 

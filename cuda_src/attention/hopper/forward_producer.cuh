@@ -1,22 +1,29 @@
 // The warps of forward.cu that fill the ring: the producer and the splitter.
 #pragma once
 
-#include "attention/hopper/forward_schedule.cuh"
+#include "attention/hopper/forward_layout.cuh"
 #include "attention/hopper/split_ahead.cuh"
 #include "ptx/bulk.cuh"
 
-// Runs while the barriers are set up. The first K has the longest way to go, through the splitter.
-__device__ __forceinline__ void prefetch(const PersistentParams& all) {
-  const Params& params = all.common;
-  if (BlockWork work; !kPresplit && !kRagged && work.find(all, 0))
-    prefetch_tile<KeyTile>(params.k, work.keys(params.shape, work.tiles.first));
+// Runs while the barriers are set up, and asks for the tile that has the longest way to go: the
+// first K, through any splitter, or Q, which a pre-pass has not brought into L2.
+__device__ __forceinline__ void prefetch(const Params& params) {
+  if (Work work; !kRagged && work.find(params, 0)) {
+    if constexpr (!kPresplit) {
+      prefetch_tile<KeyTile>(params.k, work.keys(params.shape, work.tiles.first));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kQueryStages; ++i)
+        prefetch_tile<KeyTile>(params.q, work.queries(i * kKeys));
+    }
+  }
   ptx::tma_prefetch_map(&params.q);
   ptx::tma_prefetch_map(&params.v);
   ptx::tma_prefetch_map(&params.o);
 }
 
-__device__ __forceinline__ void produce(Ring& ring, const PersistentParams& all) {
-  const Params& params = all.common;
+__device__ __forceinline__ void produce(Ring& ring, const Params& params,
+                                        const SplitJob& split_job) {
   // If every block filled its whole ring at once, each would wait longer for its first tiles.
   constexpr int kFirstLoads = 3;
   State producer, oldest;
@@ -38,14 +45,14 @@ __device__ __forceinline__ void produce(Ring& ring, const PersistentParams& all)
   constexpr KeyTile* kAsKeys = nullptr;
   constexpr ValueTile* kAsValues = nullptr;
 
-  BlockWork work;
-  for (int n = 0; work.find(all, n); ++n) {
+  Work work;
+  for (int n = 0; work.find(params, n); ++n) {
     if (work.vacant()) continue;
 #pragma unroll 1
     for (int i = 0; i < kQueryStages; ++i)
       fill(kAsKeys, params.q, work.queries(i * kKeys), nullptr);
-    if constexpr (kAheadLoads > 0)
-      await_split(all.split_job, work.head.of_keys(params.shape).among(params.shape.kv_heads));
+    if constexpr (AHEAD_LOADS > 0)
+      await_split(split_job, work.head.of_keys(params.shape).among(params.shape.kv_heads));
 #pragma unroll 1
     for (KeyWalk walk = work.walk(params.shape, work.tiles); walk.advance();) {
       const Corner corner = work.keys(params.shape, walk.tile());
@@ -58,12 +65,12 @@ __device__ __forceinline__ void produce(Ring& ring, const PersistentParams& all)
 
 // Queries pass through untouched: the consumers split them as they read them.
 template <class AnyRing>  // As a template, it is not compiled for 16-bit tiles.
-__device__ __forceinline__ void split_tiles(AnyRing& ring, const PersistentParams& all) {
+__device__ __forceinline__ void split_tiles(AnyRing& ring, const Params& params) {
   State splitter;
-  BlockWork work;
-  for (int n = 0; work.find(all, n); ++n) {
+  Work work;
+  for (int n = 0; work.find(params, n); ++n) {
     if (work.vacant()) continue;
-    const int stages = 2 * work.walk(all.common.shape, work.tiles).count();
+    const int stages = 2 * work.walk(params.shape, work.tiles).count();
 #pragma unroll 1
     for (int i = -kQueryStages; i < stages; ++i) {
       const State state = splitter.next();

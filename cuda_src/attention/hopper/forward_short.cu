@@ -39,8 +39,9 @@ __device__ __forceinline__ void load(SharedStorage& shared, const Params& params
 #pragma unroll
   for (int i = 0; i < kConsumers; ++i) {
     ptx::Mbarrier* full = shared.queries_full.at({i});
-    ptx::mbarrier_arrive_expect(full, sizeof(OwnTile));
-    load_tile<kReuse>(shared.own[i], params.q, work.queries(i * kSlabRows), full);
+    const bool wanted = work.first_row + i * kSlabRows < work.sequence.queries.count;
+    ptx::mbarrier_arrive_expect(full, wanted * sizeof(OwnTile));
+    if (wanted) load_tile<kReuse>(shared.own[i], params.q, work.queries(i * kSlabRows), full);
   }
 }
 

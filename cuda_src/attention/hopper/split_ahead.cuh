@@ -35,7 +35,7 @@ class WarpSplit {
 #pragma unroll
       for (int e = 0; e < 4; ++e) sizes[e] = fmaxf(sizes[e], fabsf(x[e]));
     });
-    float top = 0, weak = 0, strong = 0;
+    float top = 0, weak = 0, strong = 0;  // The last two count channels.
 #pragma unroll
     for (float& size : sizes) {
 #pragma unroll
@@ -48,9 +48,8 @@ class WarpSplit {
     for (float size : sizes) {
       if (size > 0 && Lane().channel < channels_) (size < top * kSplitRange ? weak : strong) += 1;
     }
-    return {
-        split_scale(top), top,
-        channels_underflow(lanes_sum<kRowLanes>(weak), lanes_sum<kRowLanes>(strong), rows_ == 1)};
+    weak = lanes_sum<kRowLanes>(weak), strong = lanes_sum<kRowLanes>(strong);
+    return {split_scale(top), top, channels_underflow(weak, strong, rows_ == 1)};
   }
 
   __device__ __forceinline__ void write(float* scratch, float scale) const {
@@ -113,10 +112,10 @@ class WarpSplit {
 template <int kRows, int kDim, int kInFlight>
 __device__ __forceinline__ void split_late_heads(const SplitJob& job, const Shape& shape) {
   const int tasks = 2 * job.tiles.value;
-  while (job.late_heads > 0) {
+  while (true) {
     unsigned ticket = 0;
     in_one_lane([&] { ticket = atomicAdd(job.counters + job.late_heads, 1); });
-    ticket = __reduce_max_sync(kAllLanes, ticket);
+    ticket = __reduce_max_sync(kAllLanes, ticket);  // This leaves it in a uniform register.
     if (ticket >= job.late_heads * tasks) return;
 
     const SplitTask task = job.task<kRows>(shape, job.early_heads * tasks + ticket);

@@ -8,6 +8,7 @@
 #include "mma/split.cuh"
 #include "mma/tile.cuh"
 #include "ptx/barrier.cuh"
+#include "ptx/warp.cuh"
 
 // Where the four warps pool their findings.
 struct alignas(16) SplitExchange {
@@ -51,8 +52,7 @@ __device__ __forceinline__ void split_tile(Tile<kRows, kRowBytes>& tile, ScaleMe
     largest = fmaxf(largest, channel);
     least = fminf(least, channel);
   }
-  // Magnitudes order as their bits do, and integers have a reduction in one instruction.
-  largest = bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<unsigned>(largest)));
+  largest = ptx::warp_largest(largest);
   if (lane == 0) exchange.largest[warp] = largest;
   ptx::named_sync(barrier, kWarpgroup);  // From here on the floats may be overwritten.
 

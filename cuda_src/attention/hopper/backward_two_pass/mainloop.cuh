@@ -14,6 +14,7 @@ struct Consumer {
 
   __device__ __forceinline__ int slab() const { return kSlices > 1 ? 0 : ping_pong.consumer; }
   __device__ __forceinline__ int slice() const { return kSlices > 1 ? ping_pong.consumer : 0; }
+  __device__ __forceinline__ int opaque_slice() const { return kSlices > 1 ? opaque(slice()) : 0; }
   __device__ __forceinline__ Own& own() const { return shared.own[slab()][own_state.stage]; }
 
   // Waits for every warp that works on the slab.
@@ -174,7 +175,7 @@ class Mainloop {
     do {
       const State state = consumer_.state.next();
       const Step step = step_of(walk, head);
-      const int slice = kSlices > 1 ? opaque(consumer_.slice()) : 0;
+      const int slice = consumer_.opaque_slice();
       Scores s, dp;
       shared_.full.wait(state);
       scored.start_dots(s, stage(state).scored, state, slice);
@@ -235,8 +236,7 @@ class Mainloop {
         fold(product - 2, parts);
       }
       ptx::wgmma_fence();
-      pass_.issue(product, parts[product % 2], stage(state),
-                  kSlices > 1 ? opaque(consumer_.slice()) : 0);
+      pass_.issue(product, parts[product % 2], stage(state), consumer_.opaque_slice());
       ptx::wgmma_commit();
     }
   }

@@ -20,7 +20,10 @@ class Config(NamedTuple):
     held: int = 0
     slices: int = 1
     consumers: int = 2
-    slab_time: float = 1  # Beside that of two consumers, on an H200.
+    # These two are fitted on an H200: a slab's time beside that of two consumers, and the streamed
+    # rows that take as long as it does to begin and end a work tile.
+    slab_time: float = 1
+    work_rows: int = 110
 
     @property
     def rows(self) -> int:
@@ -62,12 +65,13 @@ _BIASED_CONFIGS = _ROOMY_CONFIGS | {
 # Without any of those, the work on each element bounds narrow heads, and a third consumer pays.
 _TALL_CONFIGS = {
     (4, 32, 32): (
-        Config(64, 6, 2, held=2, consumers=3, slab_time=0.935),
-        Config(64, 6, 2, held=1, consumers=3, slab_time=0.965),
+        Config(64, 6, 2, held=2, consumers=3, slab_time=0.955, work_rows=64),
+        Config(64, 6, 2, held=1, consumers=3, slab_time=0.985, work_rows=64),
     ),
 }
 
 _BOOKKEEPING_BYTES = 640
+_IDLE_SLAB = 0.4  # Its time beside that of one with rows.
 
 
 def plans(problem: AttentionBackward, traits: Traits) -> Iterator[Plan]:
@@ -104,12 +108,16 @@ def _time(problem: Attention, configs: Pair, traits: Traits) -> float:
     sides = Side.of(problem, keys=False), Side.of(problem, keys=True)
     streamed = problem.keys, problem.queries * (problem.heads // problem.kv_heads)
     return sum(
-        ceil_div(_work_tiles(own, config), traits.multiprocessors)
-        * config.rows
-        * rows
-        * config.slab_time
+        _own_rows(own, config, traits) * (rows + config.work_rows) * config.slab_time
         for own, rows, config in zip(sides, streamed, configs, strict=True)
     )
+
+
+def _own_rows(own: Side, config: Config, traits: Traits) -> float:
+    """The own rows of the block that ends last. After its first work tile, they are an average."""
+    waves = ceil_div(_work_tiles(own, config), traits.multiprocessors)
+    real = round_up(own.rows, SLAB) / ceil_div(own.rows, config.rows)
+    return config.rows + (waves - 1) * (real + _IDLE_SLAB * (config.rows - real))
 
 
 def _work_tiles(own: Side, config: Config) -> int:

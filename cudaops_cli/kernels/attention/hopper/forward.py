@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from cudaops_cli.kernels.attention import forward_steps, params
 from cudaops_cli.kernels.attention.forward_steps import Tiling
 from cudaops_cli.kernels.attention.hopper.forward_configs import Config, configs
-from cudaops_cli.kernels.attention.hopper.forward_schedule import Schedule
+from cudaops_cli.kernels.attention.hopper.forward_schedule import LastWave, Schedule
 from cudaops_cli.kernels.attention.hopper.tensors import can_map, scratch_map, tensor_map
 from cudaops_cli.kernels.attention.params import SLAB, Dims
 from cudaops_cli.ops.problems import Attention
@@ -39,8 +39,7 @@ def plan(schedule: Schedule, traits: Traits) -> Plan:
     macros = {**_macros(tiling, config, stages), "AHEAD_LOADS": schedule.ahead_loads}
     kernel = Kernel.of("attention/hopper/forward.cu", "attention_forward_hopper", **macros)
     fields: Struct = {
-        "common": {**_maps(tiling, config.keys), **tiling.fields(schedule.run)},
-        "last_wave": schedule.last_wave(),
+        "common": _params(tiling, config.keys, schedule.last_wave, schedule.run),
         "split_job": tiling.split_job(),
     }
     threads = 128 * (config.consumers + 1 + splits_here)
@@ -68,12 +67,13 @@ def _short_plan(problem: Attention, config: Config, traits: Traits) -> Plan:
     tiling = Tiling.cut(problem, rows, config.keys, False, traits.multiprocessors)
     key_bytes, own_bytes = _tile_bytes(tiling)
     macros = _macros(tiling, config, stages=2)
+    last_wave = LastWave.of(tiling, traits.multiprocessors)
     launch = Launch(
         Kernel.of("attention/hopper/forward_short.cu", "attention_forward_short", **macros),
-        grid=(tiling.work_tiles,),
+        grid=(tiling.work_tiles + last_wave.tiles * (last_wave.blocks - 1),),
         threads=128 * config.consumers,
         params={
-            "common": {**_maps(tiling, SLAB), **tiling.fields()},
+            "common": _params(tiling, SLAB, last_wave),
             "resident": 4 // config.consumers * traits.multiprocessors,
         },
         shared_bytes=2 * key_bytes + own_bytes + 2048,
@@ -98,7 +98,8 @@ def _macros(tiling: Tiling, config: Config, stages: int) -> dict[str, int | str]
     }
 
 
-def _maps(tiling: Tiling, query_rows: int) -> Struct:
+def _params(tiling: Tiling, query_rows: int, last_wave: LastWave, run: int = 1) -> Struct:
+    """A `struct Params`."""
     problem, operands = tiling.problem, params.operands(tiling.problem)
     maps = {"q": tensor_map(problem, operands["q"], query_rows)}
     for name in "kv":
@@ -106,4 +107,5 @@ def _maps(tiling: Tiling, query_rows: int) -> Struct:
             maps[name] = scratch_map(problem, tiling.dims, operands[name], tiling.keys)
         else:
             maps[name] = tensor_map(problem, operands[name], tiling.keys)
-    return {**maps, "o": tensor_map(problem, operands["o"], _WARP_ROWS)}
+    maps["o"] = tensor_map(problem, operands["o"], _WARP_ROWS)
+    return {**maps, **tiling.fields(run), "last_wave": last_wave.fields(tiling)}

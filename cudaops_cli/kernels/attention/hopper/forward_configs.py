@@ -25,7 +25,7 @@ _CONFIGS = {
         Config(128, 2, True, False, 1.75, 1.3),
         Config(128, 3, False, False, 2.41, 0.9),
         Config(128, 3, True, True, 2.07, 0.8),
-        Config(64, 4, False, False, 1.65, 1.95),
+        Config(64, 4, False, False, 1.65, 2.0),
         Config(128, 4, False, True, 2.63, 2.3),
     ),
     (4, 64): (

@@ -45,6 +45,9 @@ SHAPES = {
     ],
     "lse": [("3,101,2", {})],
 }
+# These are planned for two multiprocessors, so that a block takes several work tiles on any card.
+CROWDED = {"flash-attn": "B=7,Nq=100,Nk=140,d=24", "flash-attn-bwd": "B=5,N=70,d=24"}
+SHAPES |= {op: [*SHAPES[op], (shape, {})] for op, shape in CROWDED.items()}
 CASES = [(op, shape, options) for op, shapes in SHAPES.items() for shape, options in shapes]
 each_case = pytest.mark.parametrize(
     ("op", "shape", "options"), CASES, ids=[f"{op}:{shape}" for op, shape, _ in CASES]
@@ -53,7 +56,9 @@ each_case = pytest.mark.parametrize(
 
 @each_case
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_plan(gpu, op, shape, options, dtype):
+def test_every_plan(gpu, monkeypatch, op, shape, options, dtype):
+    if shape == CROWDED.get(op):
+        monkeypatch.setattr(gpu, "traits", gpu.traits._replace(multiprocessors=2))
     check_every_plan(gpu, case(op, shape, dtype, **options))
 
 

@@ -13,15 +13,15 @@
 // exponents, so no product of them can leave float32's range. A head where the split's floor could
 // show fails its check, and goes to the portable kernels. In 16 bits nothing can fail.
 //
-// Where few blocks fit a multiprocessor, none covers another's start. Then a block goes on to
-// further heads, and each one's tiles arrive while the last one's gradients are stored.
+// Where few blocks fit a multiprocessor, none covers another's start. Then a block is persistent,
+// and each head's tiles arrive while the gradients of the one before are stored.
 //
 // Macros: those of config.cuh, with no soft cap; CONSUMERS; BLOCKS, how many should share a
-// multiprocessor; DMASK. Memory and the latency of one head's steps bound its speed.
+// multiprocessor; PERSISTENT; DMASK. Memory and the latency of one head's steps bound its speed.
 #include "attention/hopper/backward_short_consumer.cuh"
 #include "ptx/grid.cuh"
 
-constexpr bool kPersistent = BLOCKS < 4;
+constexpr bool kPersistent = PERSISTENT;
 constexpr ptx::Reuse kReuse = ptx::Reuse::kUnlikely;
 
 // Brings a head's inputs into L2.
@@ -32,8 +32,8 @@ __device__ __forceinline__ void prefetch(const Params& params, Head head) {
     prefetch_tile<Input, kReuse>(*map, {0, head.index, head.entry});
 }
 
-// Starts the loads of the tiles that the product for dK frees: K, V and Q.
-__device__ __forceinline__ void load_most(SharedStorage& shared, const Params& params, Head head) {
+// Starts the loads of the tiles that the product for dK frees.
+__device__ __forceinline__ void load_kvq(SharedStorage& shared, const Params& params, Head head) {
   const Sequence sequence = Sequence::of<kRagged>(params.shape, head.entry);
   const Corner keys = Corner::of(sequence.keys, head, 0);
   ptx::mbarrier_arrive_expect(&shared.keys_full, 2 * sizeof(Input));
@@ -74,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     ptx::mbarrier_init(&shared.q_full, 1);
     ptx::mbarrier_init(&shared.do_full, 1);
     ptx::fence_async_proxy();
-    load_most(shared, params, head_of(blockIdx.x));
+    load_kvq(shared, params, head_of(blockIdx.x));
     load_do(shared, params, head_of(blockIdx.x));
   });
   __syncthreads();
@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     const bool failed = Consumer(shared, params, head, sequence, phase).run([&] {
       if (!kPersistent || next >= heads) return;
       __syncthreads();
-      in_one_thread([&] { load_most(shared, params, head_of(next)); });
+      in_one_thread([&] { load_kvq(shared, params, head_of(next)); });
     });
     if constexpr (kSplit || kPersistent) {
       const int raised = __syncthreads_or(failed);

@@ -34,8 +34,8 @@ class Consumer {
                                       const Sequence& sequence, int phase)
       : shared_(shared), params_(params), head_(head), sequence_(sequence), phase_(phase) {}
 
-  // Calls refill() once it is done with K, V and Q. Returns whether this thread found that
-  // the head cannot be trusted.
+  // Calls refill() once it is done with K, V and Q. Returns whether this thread found that the
+  // head cannot be trusted.
   template <class Refill>
   __device__ __forceinline__ bool run(Refill refill) {
     Scores p, ds;

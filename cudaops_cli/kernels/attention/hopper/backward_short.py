@@ -1,4 +1,4 @@
-"""Attention's gradients with one block for each small head: the launch of backward_short.cu."""
+"""Attention's gradients with each small head in one block: the launch of backward_short.cu."""
 
 from cudaops_cli.kernels.attention import masks, params
 from cudaops_cli.kernels.attention.backward_steps import CHECK_BYTES
@@ -32,12 +32,14 @@ def plan(problem: AttentionBackward, traits: Traits) -> Plan:
     consumers = ceil_div(max(forward.queries, forward.keys), SLAB)
     rows, heads = consumers * SLAB, forward.batch * forward.heads
     blocks = 1 if consumers > 1 else 2 if split and dims.head > 32 else 4
+    resident, persistent = blocks * traits.multiprocessors, blocks < 4
     kernel = Kernel.of(
         "attention/hopper/backward_short.cu",
         "attention_backward_short",
         **params.macros(forward, dims),
         CONSUMERS=consumers,
         BLOCKS=blocks,
+        PERSISTENT=persistent,
         DMASK=problem.with_dmask,
     )
     operands, tensors = params.operands(problem), params.tensors(problem)
@@ -48,13 +50,13 @@ def plan(problem: AttentionBackward, traits: Traits) -> Plan:
         "shape": params.shape(forward, natural=True, mask=masks.BY_QUERY),
         "checks": Pointer("checks" if split else None),
         "ds": Pointer(masks.ds_buffer(problem)),
-        "resident": blocks * traits.multiprocessors,
+        "resident": resident,
     }
     # dS takes the place of K and V.
     pair_bytes, weight_bytes = rows * sum(dims.row_bytes), rows * rows * dims.item_bytes
     shared_bytes = pair_bytes + max(pair_bytes, weight_bytes) + weight_bytes + 1024
     masks.pack(steps, forward, masks.BY_QUERY)
-    grid = min(heads, blocks * traits.multiprocessors) if blocks < 4 else heads
+    grid = min(heads, resident) if persistent else heads
     steps.add(Launch(kernel, (grid,), 128 * consumers, fields, shared_bytes))
     if not split:
         masks.reduce_dmask(steps, problem, traits)

@@ -136,11 +136,12 @@ def test_three_consumers_give_the_bits_of_two(gpu, sizes, softcap):
     ("shape", "variant"),
     [
         ("300,2048,32", "two passes, tall"),
+        ("2000,512,32", "two passes, tall"),
         ("6400,256,32", "two passes"),
         ("1,4096,32", "two passes"),
     ],
 )
-def test_a_third_consumer_comes_where_its_rows_are_filled(shape, variant):
+def test_a_third_consumer_comes_unless_too_many_would_idle(shape, variant):
     problem = sizes.from_shape(ops.find(OP), shape, {}, "float32").problem
     assert kernels.choose(problem, harness.H100).variant == variant
 

@@ -123,3 +123,11 @@ def test_every_block_gets_its_share_of_the_light_tiles(op, shape):
     launches = kernels.choose(harness.call_of(op, shape).problem, harness.H100).launches
     tall = [x for x in launches if ("CONSUMERS", 3) in x.kernel.defines]
     assert {x.grid for x in tall} == {(131,)}
+
+
+@pytest.mark.parametrize(("heads", "blocks"), [(130, 131), (132, 132)])
+def test_evening_out_never_costs_more_than_it_gains(heads, blocks):
+    """With a block less, 132 heads of two work tiles would take a third wave."""
+    problem = harness.call_of("flash-attn-bwd", f"{heads},160,128", "bfloat16").problem
+    launches = kernels.choose(problem, harness.H100).launches
+    assert {x.grid for x in launches if "two_pass" in x.kernel.source} == {(blocks,)}

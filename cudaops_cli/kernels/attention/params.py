@@ -14,7 +14,6 @@ PANEL_BYTES = 128
 
 _DIMS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
 _MOST_ROWS = 2**30
-_SLABS_FOR_AN_IDLE_ONE = 50  # With more, evening out the work gains less than a block is worth.
 
 
 class Operand(NamedTuple):
@@ -231,18 +230,6 @@ def scheduler(side: Side, rows: int, parts: int = 1, run: int = 1) -> Struct:
         "heads": divisor_of(side.heads),
         "run": run,
     }
-
-
-def even_blocks(side: Side, rows: int, most: int) -> int:
-    """The persistent blocks for work tiles of so many rows, if they are taken one at a time.
-
-    A head's last tile may have idle slabs. If the count of blocks shared a factor with that of the
-    tiles, the light ones would all fall to the same few blocks.
-    """
-    tiles, slabs = ceil_div(side.rows, rows), ceil_div(side.rows, SLAB)
-    if (tiles * rows // SLAB - slabs) * _SLABS_FOR_AN_IDLE_ONE < slabs:
-        return most
-    return next(count for count in range(most, 0, -1) if math.gcd(count, tiles) == 1)
 
 
 def _lengths(problem: Attention) -> Struct:

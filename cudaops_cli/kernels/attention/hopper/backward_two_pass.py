@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cudaops_cli.kernels.attention import params
 from cudaops_cli.kernels.attention.backward_steps import TERM_BYTES, Backward
+from cudaops_cli.kernels.attention.hopper.balance import even_blocks, mean_load
 from cudaops_cli.kernels.attention.hopper.tensors import scratch_map, tensor_map
 from cudaops_cli.kernels.attention.params import SLAB, Dims, Side
 from cudaops_cli.ops.problems import Attention, AttentionBackward
@@ -71,7 +72,6 @@ _TALL_CONFIGS = {
 }
 
 _BOOKKEEPING_BYTES = 640
-_IDLE_SLAB = 0.4  # Its time beside that of one with rows.
 
 
 def plans(problem: AttentionBackward, traits: Traits) -> Iterator[Plan]:
@@ -116,8 +116,7 @@ def _time(problem: Attention, configs: Pair, traits: Traits) -> float:
 def _own_rows(own: Side, config: Config, traits: Traits) -> float:
     """The own rows of the block that ends last. After its first work tile, they are an average."""
     waves = ceil_div(_work_tiles(own, config), traits.multiprocessors)
-    real = round_up(own.rows, SLAB) / ceil_div(own.rows, config.rows)
-    return config.rows + (waves - 1) * (real + _IDLE_SLAB * (config.rows - real))
+    return config.rows * (1 + (waves - 1) * mean_load(own, config.rows))
 
 
 def _work_tiles(own: Side, config: Config) -> int:
@@ -157,7 +156,7 @@ def _launch(backward: Backward, config: Config, traits: Traits, by_key: bool) ->
     most = traits.multiprocessors
     blocks = min(ceil_div(count, run), most)
     if run == 1 and count > most:
-        blocks = params.even_blocks(own, rows, most)
+        blocks = even_blocks(own, rows, most)
     threads, shared_bytes = 128 * (config.consumers + 1), round_up(tile_bytes + small_bytes, 1024)
     return Launch(kernel, (blocks,), threads, fields, shared_bytes, dependent=True)
 

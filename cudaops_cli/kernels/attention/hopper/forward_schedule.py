@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from cudaops_cli.kernels.attention import params
 from cudaops_cli.kernels.attention.forward_steps import Tiling
+from cudaops_cli.kernels.attention.hopper.balance import even_blocks
 from cudaops_cli.kernels.attention.hopper.forward_configs import Config
 from cudaops_cli.kernels.attention.params import SLAB, Side
 from cudaops_cli.kernels.divisor import divisor_of
@@ -70,7 +70,7 @@ class Schedule(NamedTuple):
         run = 2 if uneven and tiling.work_tiles > blocks else 1
         runs, last_wave = ceil_div(tiling.work_tiles, run), _UNSHARED
         if runs > blocks and run == 1:
-            blocks = params.even_blocks(Side.of(problem, keys=False), rows, blocks)
+            blocks = even_blocks(Side.of(problem, keys=False), rows, blocks)
             last_wave = LastWave.of(tiling, blocks)
         if last_wave.blocks == 1 and blocks == traits.multiprocessors:
             # The fewest blocks that end as soon as more would: each gets its first tiles sooner.
